@@ -24,6 +24,7 @@ from __future__ import annotations
 # A hook runs this file at every start, so what few runs need is imported where it is used.
 import argparse
 import errno
+import gc
 import os
 import posixpath
 import re
@@ -57,6 +58,7 @@ MAX_NOTES = 200_000
 MAX_DEPTH = 32
 MAX_SCAN = 16 * MIB  # of one note
 MAX_FILE = 256 * MIB  # of a file that is read whole: index, archive, listing, baseline
+MAX_HELD = 32 * MIB  # of notes kept unscanned, since most runs need the pointers of only a few
 MAX_NAME = 4096  # longer text cannot be a path
 MAX_FRONTMATTER = 64 * 1024
 MAX_DESCRIPTION = 140
@@ -131,6 +133,7 @@ WIDE_BOMS = {
     b"\xff\xfe": "utf-16-le",
     b"\xfe\xff": "utf-16-be",
 }
+BOMS = (BOM.encode(), *WIDE_BOMS)
 # What the client trims. Python's own idea of white space differs.
 BLANKS = " \t\n\v\f\r\xa0\u1680\u2028\u2029\u202f\u205f\u3000\ufeff" + "".join(map(chr, range(0x2000, 0x200B)))
 
@@ -148,6 +151,12 @@ HEADING_OR_RULE = r" {0,3}(?:#{1,6}(?:\s|$)|(?:- *){3}[- ]*$|(?:\* *){3}[* ]*$|(
 BULLET = r" {0,3}(?:[-*+]|\d{1,9}[.)])(?: {1,4}(?! )| |$)"
 ENDS_PARAGRAPH = rf"{FENCE}|{HEADING_OR_RULE}| {{0,3}}(?:>|[-*+] |1[.)] )|<!--|{BLOCK_TAG}|{RAW_TAG}"
 ENDS_ITEM = rf"{HEADING_OR_RULE}|{BULLET}| {{0,3}}(?:```|~~~|#|<!--|<[a-zA-Z].*>)"
+
+ENDS_HEADING = (
+    r"(?m)^(?:(?P<underline> {0,3}(?:=+|-+) *$\n?)|[ \t]*$|    |\t|(?:[-*+]|\d{1,9}[.)]) "
+    r"| {0,3}(?:```|~~~|>|#|<[^\n>]+>$))|\Z"
+)
+DEFINITION = r" {0,3}\[[^][]+\]: *\S+ *(?:[\"'(].*)?$"
 
 
 class Part(NamedTuple):
@@ -197,10 +206,11 @@ def block_closer(line: str) -> str | None:
 
 
 def top_level_blocks(text: str) -> Iterator[tuple[int, int]]:
-    """The span of each closed fence and HTML block that no list item, quote or paragraph holds."""
+    """The span of each closed fence and HTML block that no list item, paragraph or heading holds."""
     end, last_comment = 0, text.rfind("<!--")
     item_indent = 0  # of the open list item's text
     flowing = False  # a paragraph is open, and takes in lines that do not interrupt it
+    underline = None
     while end <= last_comment:
         start, end = end, text.find("\n", end) + 1 or len(text)
         line = text[start:end].rstrip("\n").expandtabs(4)
@@ -210,8 +220,8 @@ def top_level_blocks(text: str) -> Iterator[tuple[int, int]]:
         elif item_indent and indent >= item_indent:
             flowing = not re.match(f"{FENCE}|{HEADING_OR_RULE}|    ", line[item_indent:])
         elif flowing and not re.match(ENDS_ITEM if item_indent else ENDS_PARAGRAPH, line):
-            flowing = bool(item_indent) or not re.fullmatch(r" {0,3}(?:=+|-+) *", line)
-        elif indent > 3 or re.match(HEADING_OR_RULE, line):
+            continue
+        elif indent > 3 or re.match(f"{HEADING_OR_RULE}|{DEFINITION}", line):
             item_indent, flowing = 0, False
         elif closer := block_closer(line):
             closed = re.compile(closer).search(text, start)
@@ -219,9 +229,13 @@ def top_level_blocks(text: str) -> Iterator[tuple[int, int]]:
                 return
             item_indent, flowing, end = 0, False, closed.end()
             yield start, end
-        else:
-            bullet = re.match(BULLET, line)
-            item_indent, flowing = bullet.end() if bullet else 0, True
+        elif marker := re.match(f"{BULLET}| *(>)", line):
+            item_indent, flowing = MAX_NAME if marker[1] else marker.end(), True  # no indent continues a quote
+        else:  # a paragraph or, if an underline comes first, a heading, which takes in comments too
+            if not underline or underline.start() < end:
+                underline = re.compile(ENDS_HEADING).search(text, end)
+            heading = underline and underline["underline"]
+            item_indent, flowing, end = 0, not heading, underline.end() if underline and heading else end
 
 
 def comment_spans(text: str) -> Iterator[tuple[int, int]]:
@@ -392,12 +406,7 @@ WIKILINK = re.compile(rb"\[\[([^][\n]{1,1000})\]\]")
 LOOSE_TARGET = re.compile(rb"\]\((?=[!-'*-\\^-~]*[ \x80-\xff])[^][()>\n\"]*\.[mM][dD]")
 TYPE_PREFIX = r"(?i)^(?:feedback|project|reference|user)[-_ ]"
 AMBIGUOUS = ""  # in a table of names: two notes fit, so neither is named
-ANYWHERE = "\0"  # in a table of names: this and a base name stand for a note in any subfolder
-
-
-class Links(NamedTuple):
-    files: tuple[str, ...]
-    aliases: tuple[bytes, ...]  # wikilinks that match no stem; they need every note's `name:`
+ANYWHERE = "\n"  # in a table of names: this and a base name stand for a note in any subfolder
 
 
 def nfc(name: str) -> str:
@@ -425,10 +434,15 @@ def as_path(written: str) -> str:
     return data.decode("utf-8", "surrogateescape")
 
 
-def name_table(pairs: Iterable[tuple[str, str]]) -> dict[str, str]:
-    table: dict[str, str] = {}
-    for key, path in pairs:
-        table[key] = AMBIGUOUS if key in table else path
+def glue_target(link: re.Match[bytes]) -> bytes:
+    return b"](" + percent_encode(link[0][2:].strip(), rb"[ \x80-\xff]")
+
+
+def name_table(keys: list[str], paths: list[str], fold: Callable[[str], str]) -> dict[str, str]:
+    folded = fold("\0".join(keys)).split("\0")  # one call for all of them
+    table = dict(zip(folded, paths))
+    if len(table) < len(paths):
+        table.update((key, AMBIGUOUS) for key, fits in Counter(folded).items() if fits > 1)
     return table
 
 
@@ -436,37 +450,36 @@ class Catalog:
     """The files of one folder, by every spelling that names them."""
 
     def __init__(self, notes: Iterable[str], homes: Iterable[str]) -> None:
-        self.paths = [INDEX, ARCHIVE, *notes]
+        paths = [INDEX, ARCHIVE, *notes]
+        nested = [path for path in paths if "/" in path]
+        keys = paths + [ANYWHERE + path.rpartition("/")[2] for path in nested]
+        self.paths = set(paths)
         self.homes = {"memory", *homes}  # a path through one of these leads into the folder
-        keys = [(path, path) for path in self.paths]
-        keys += [(ANYWHERE + path.rpartition("/")[2], path) for path in self.paths if "/" in path]
-        self.exact = name_table((nfc(key), path) for key, path in keys)
-        self.caseless = name_table((caseless(key), path) for key, path in keys)
-        self.loose = name_table((loose(key), path) for key, path in keys)
-        self.on_disk = set(self.paths)
-        self.in_word = lru_cache(1 << 15)(self._in_word)
-        self.in_wikilink = lru_cache(1 << 15)(self._in_wikilink)
-
-        # A word is worth resolving if it has `.md`, or a joint and as much after it as some stem has.
-        shortest = min(len(key.rpartition("/")[2].partition("_")[2][:-3]) or MAX_NAME for key in self.loose)
-        self.candidate = re.compile(rb"_(?:md|[^ ]{%d})[^ ]*" % shortest)
-        self.odd = dict(self._odd_spellings())
+        self.table = lru_cache(None)(partial(name_table, keys, paths + nested))  # by the way of folding
+        self.usual = self._usual_spellings(paths)
+        self.odd = dict(self._odd_spellings(paths))
         self.odd_lengths = sorted({len(spelling) for spelling in self.odd}, reverse=True)
+        self.in_word = lru_cache(1 << 15)(self._in_word)
+        self.candidate = self._candidate_pattern(paths[1:])
 
-    def scan(self, data: bytes, source: str) -> Links:
-        """What this UTF-8 text, from the file `source`, names."""
+    def scan(self, data: bytes, source: str) -> tuple[list[str | None], list[bytes]]:
+        """The files that this UTF-8 text names, and its wikilinks that only `alias_table` can settle."""
         directory = source[: source.rfind("/") + 1]
-        wikilinks = {link: self.in_wikilink(link, directory) for link in WIKILINK.findall(data)}
-        found = set(filter(None, wikilinks.values()))
+        wikilinks = WIKILINK.findall(data)
         data = self._glue_names(data)
         shape = data.translate(SHAPE)
-        for match in self.candidate.finditer(shape):
-            joint, end = match.span()
-            word = data[shape.rfind(b" ", 0, joint) + 1 : end]
-            if word not in wikilinks:
-                found.update(self.in_word(word, directory))
-        found.discard(source)
-        return Links(tuple(found), tuple([link for link, path in wikilinks.items() if path is None]))
+        words = {data[shape.rfind(32, 0, hit.start()) + 1 : hit.end()] for hit in self.candidate.finditer(shape)}
+        usual = {} if directory else self.usual
+        found = [*map(usual.get, words), *map(usual.get, wikilinks)]
+        aliases = []
+        if None in found:
+            for word in words.difference(usual):
+                found += self.in_word(word, directory)
+            for link in set(wikilinks).difference(usual):
+                found.append(self._in_wikilink(link, directory))
+                if found[-1] is None:
+                    aliases.append(link)
+        return found, aliases
 
     def places(self, name: str, directory: str) -> list[str]:
         """Where in the folder a name may lead, best first."""
@@ -479,11 +492,11 @@ class Catalog:
     def find(self, name: str, directory: str = "", stem: bool = False) -> str | None:
         """The file of this name or stem, AMBIGUOUS, or None. An exact match beats a folded one."""
         places = self.places(name + ".md" if stem else name, directory)
-        if places[0] in self.on_disk:
+        if places[0] in self.paths:
             return places[0]
-        for fold, table in (nfc, self.exact), (loose, self.loose) if stem else (caseless, self.caseless):
+        for fold in nfc, loose if stem else caseless:
             for place in places:
-                if (path := table.get(fold(place))) is not None:
+                if (path := self.table(fold).get(fold(place))) is not None:
                     return path
         return None
 
@@ -515,21 +528,44 @@ class Catalog:
         several_words = ("_" in base or "-" in base) and base.strip("-_0123456789")  # and not a date
         return self.find(name, directory, stem=True) if several_words else None
 
-    def _odd_spellings(self) -> Iterator[tuple[str, str]]:
-        """For each name that is more than one token: how a text may spell it, and the name meant."""
-        for path in filter(re.compile(rf"[^-{LETTERS}./]").search, self.paths):
+    def _candidate_pattern(self, paths: list[str]) -> re.Pattern[bytes]:
+        """Finds, in a text's shape, the end of each word that could name one of these paths.
+
+        Such a word has a joint with at least as much after it as one of the stems has after its
+        first. Only where some name has no joint, or an odd one, must every `.md` be looked at.
+        """
+        tails = re.findall(r"_([^/\0]+)\.md\0", loose("\0".join(paths)) + "\0")
+        every_md = b"|md" if self.odd or len(tails) < len(paths) else b""
+        return re.compile(rb"_(?:[^ ]{%d}%s)[^ ]*" % (min(map(len, tails)), every_md))
+
+    @staticmethod
+    def _usual_spellings(paths: list[str]) -> dict[bytes, str]:
+        """A shortcut, valid at the top level: what `find` would say of a_b.md, a_b and a-b."""
+        bases = loose("\0".join([path.rpartition("/")[2] for path in paths])).split("\0")
+        if len(set(bases)) < len(bases):  # a name that has a look-alike gets no shortcut
+            fits = Counter(bases)
+            paths = [path for path, base in zip(paths, bases) if fits[base] == 1]
+        plain = re.findall(r"\0([a-z]+[-_][a-z0-9][-a-z0-9_]*\.md)(?=\0)", "\0".join(["", *paths, ""]))
+        names = " ".join(plain).encode()
+        stems = names.replace(b".md", b"")
+        return dict(zip(b" ".join([names, stems, stems.replace(b"_", b"-")]).split(), plain * 3))
+
+    @staticmethod
+    def _odd_spellings(paths: list[str]) -> Iterator[tuple[str, str]]:
+        """Each way to write a name that is not plain ASCII, in lower case, and what stands for a space in it."""
+        is_odd = re.compile(r"[^-0-9A-Za-z_./]").search
+        for path in filter(is_odd, paths if is_odd("".join(paths)) else []):
             steps = path.split("/")
             for name in ("/".join(steps[at:]) for at in range(len(steps))):
                 for form in nfc(name), normalize("NFD", name):
-                    if "%20" not in form:
-                        yield form.lower().replace(" ", "%20"), "%20"
+                    yield form.lower().replace(" ", "%20"), "%20"
                     yield form.lower(), " "
 
     def _glue_names(self, data: bytes) -> bytes:
         """Percent-encode odd names and whole link targets, so that each is one token."""
         if self.odd:
             data = b"".join(self._glue_odd_names(data.decode("utf-8", "replace")))
-        return LOOSE_TARGET.sub(lambda link: b"](" + percent_encode(link[0][2:].strip(), rb"[ \x80-\xff]"), data)
+        return LOOSE_TARGET.sub(glue_target, data) if ord("(") in data else data
 
     def _glue_odd_names(self, text: str) -> Iterator[bytes]:
         done = 0
@@ -555,9 +591,10 @@ def wikilink_names(link: bytes) -> list[str]:
 
 def alias_table(names: dict[str, str]) -> dict[str, str]:
     """Where a wikilink that matches no stem leads: to a `name:`, else to a stem less its type."""
-    stems = ((path.rpartition("/")[2][:-3], path) for path in names)
-    table = name_table((loose(re.sub(TYPE_PREFIX, "", stem)), path) for stem, path in stems)
-    return table | name_table((loose(name), path) for path, name in names.items() if name)
+    stems = [re.sub(TYPE_PREFIX, "", path.rpartition("/")[2][:-3]) for path in names]
+    titled = [path for path in names if names[path]]
+    titles = [names[path].replace("\0", " ") for path in titled]
+    return name_table(stems, list(names), loose) | name_table(titles, titled, loose)
 
 
 def near_names(name: str, paths: Collection[str]) -> list[str]:
@@ -587,16 +624,10 @@ class Tree(NamedTuple):
     """What a folder holds, by paths relative to it."""
 
     notes: list[str]
-    symlinks: list[str]  # the notes that are
+    symlinks: list[str]  # those of the .md files that are links
     conflicts: list[str]
     directories: set[str]
     unread: list[Problem]
-
-
-class Note(NamedTuple):
-    size: int
-    head: bytes
-    links: Links
 
 
 def read_start(path: str, limit: int, whole: bool = False) -> tuple[bytes, int]:
@@ -608,7 +639,8 @@ def read_start(path: str, limit: int, whole: bool = False) -> tuple[bytes, int]:
             raise ReachError(f"{os.path.basename(path)} is not a regular file; put one in its place")
         if whole and status.st_size > limit:
             raise ReachError(f"{os.path.basename(path)} is over the size limit of {limit // MIB} MiB; split it")
-        wanted, data = min(status.st_size, limit), b""
+        wanted = min(status.st_size, limit)
+        data = os.read(descriptor, wanted)
         while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
             data += more
         return data, status.st_size
@@ -625,7 +657,7 @@ def read_file(path: str) -> bytes | None:
 
 
 def as_utf8(data: bytes) -> bytes:
-    return decode(data).encode() if data.startswith((b"\xef\xbb\xbf", *WIDE_BOMS)) else data
+    return decode(data).encode() if data.startswith(BOMS) else data
 
 
 def list_directory(root: str, directory: str, tree: Tree) -> Iterator[str]:
@@ -679,7 +711,7 @@ def list_folder(root: str) -> Tree:
 
 
 class Folder:
-    """A memory folder as it was when read. Each file is read once, and little of it is kept."""
+    """A memory folder as it was when read. Each file is read once, and scanned only if that is needed."""
 
     def __init__(self, place: Place, progress: Callable[[int, int], None] | None = None) -> None:
         self.place = place
@@ -687,20 +719,26 @@ class Folder:
         self.subagent = any(os.path.basename(os.path.dirname(path)) in AGENT_SCOPES for path in spellings)
         self.tree = list_folder(place.path)
         self.catalog = Catalog(self.tree.notes, map(os.path.basename, spellings))
-        self.notes: dict[str, Note] = {}
-        prefix, scan = self.path(""), self.catalog.scan
+        self.notes: dict[str, int] = {}  # the size of each
+        self._texts: dict[str, bytes] = {}  # of a note in `_scanned`, only the head
+        self._scanned: dict[str, tuple[tuple[str | None, ...], tuple[bytes, ...]]] = {}
+        prefix, held = self.path(""), 0
         for name in self.tree.notes:
             try:
-                data, size = read_start(prefix + name, MAX_SCAN)
+                data, self.notes[name] = read_start(prefix + name, MAX_SCAN)
             except (OSError, ReachError) as error:
                 self.tree.unread.append(Problem(prefix + name, f"cannot be read: {explain(error)}"))
-                data, size = b"", 0
+                data, self.notes[name] = b"", 0
             data = as_utf8(data)
-            self.notes[name] = Note(size, head_of(data), scan(data, name))
+            if (held := held + len(data)) > MAX_HELD:
+                files, aliases = self.catalog.scan(data, name)
+                self._scanned[name], data = (tuple(set(files)), tuple(aliases)), head_of(data)
+            self._texts[name] = data
             if progress:
                 progress(len(self.notes), len(self.tree.notes))
         self.archive = self._read_own(ARCHIVE) if os.path.isfile(self.path(ARCHIVE)) else None
         self.index = self._read_own(INDEX)  # last, to give other writers the least time to outdate it
+        self.named_by_hub = lru_cache(None)(self.named_by)  # for step 1, which every plan walks again
         self.named_by_archive = lru_cache(2)(self._named_by_archive)
 
     def path(self, name: str) -> str:
@@ -714,25 +752,29 @@ class Folder:
 
     @cached_property
     def summaries(self) -> dict[str, Summary]:
-        return {name: summarize(note.head) for name, note in self.notes.items()}
+        return {name: summarize(head_of(text)) for name, text in self._texts.items()}
 
     @cached_property
     def aliases(self) -> dict[str, str]:
         return alias_table({name: summary.name for name, summary in self.summaries.items()})
 
-    def targets(self, links: Links) -> set[str]:
-        """The notes, and the archive, that these links lead to. Naming the index leads nowhere."""
-        found = set(links.files)
-        for link in links.aliases:
+    def _targets(self, files: Iterable[str | None], aliases: Iterable[bytes]) -> set[str]:
+        """The notes, and the archive, that a scan leads to. Naming the index leads nowhere."""
+        found = set(filter(None, files))
+        for link in aliases:
             fits = (self.aliases.get(loose(name)) for name in wikilink_names(link))
-            found.add(next((path for path in fits if path is not None), AMBIGUOUS))
-        return found - {INDEX, AMBIGUOUS}
+            found.add(next(filter(None, fits), INDEX))
+        found.discard(INDEX)
+        return found
+
+    def named_by(self, note: str) -> set[str]:
+        return self._targets(*self._scanned.get(note) or self.catalog.scan(self._texts[note], note))
 
     def named_in(self, text: str, source: str = INDEX) -> set[str]:
-        return self.targets(self.catalog.scan(text.encode(), source))
+        return self._targets(*self.catalog.scan(text.encode(), source))
 
     def _named_by_archive(self, archive: bytes) -> set[str]:
-        return self.targets(self.catalog.scan(as_utf8(archive), ARCHIVE))
+        return self._targets(*self.catalog.scan(as_utf8(archive), ARCHIVE))
 
     def load(self, index: bytes | None, unit: str) -> Load:
         return load_index(index or b"", unit, self.subagent)
@@ -783,18 +825,19 @@ def walk(folder: Folder, load: Load, archive: bytes | None, depth: int = MAX_NOT
     routes: dict[str, Route] = {}
     level = [INDEX]
     for steps in range(1, depth + 1):
-        reached = []
-        for source in sorted(level, key=lambda name: (name == ARCHIVE, name)):
+        reached: list[str] = []
+        for source in sorted(sorted(level), key=ARCHIVE.__eq__):
             if source == INDEX:
                 named = folder.named_in(load.loaded)
             elif source == ARCHIVE:
                 named = folder.named_by_archive(archive or b"")
             else:
-                named = folder.targets(folder.notes[source].links)
-            if new := [name for name in named if name not in routes]:
+                named = folder.named_by_hub(source) if steps <= REACH else folder.named_by(source)
+            if new := named.difference(routes):
                 routes.update(dict.fromkeys(new, Route(steps, source)))
                 reached += new
-        if not (level := reached):
+        level = reached
+        if not level or len(routes) - (ARCHIVE in routes) == len(folder.notes):
             break
     return routes
 
@@ -803,16 +846,12 @@ def buried_notes(folder: Folder, load: Load, archive: bytes | None) -> set[str]:
     return folder.notes.keys() - walk(folder, load, archive, REACH).keys()
 
 
-def count_routes(notes: Iterable[str], routes: dict[str, Route]) -> Counts:
-    groups: Counter[str] = Counter()
-    for route, size in Counter(map(routes.get, notes)).items():
-        groups["notes"] += size
-        if route is None or route.steps > REACH:
-            groups["beyond"] += size
-            groups["no_route"] += size * (route is None)
-        else:
-            groups[{INDEX: "in_index", ARCHIVE: "in_archive"}.get(route.via, "via_file")] += size
-    return Counts(*(groups[field] for field in Counts._fields))
+def count_routes(notes: int, routes: dict[str, Route]) -> Counts:
+    reached = [route for name, route in routes.items() if name != ARCHIVE]
+    via = Counter([route.via for route in reached if route.steps <= REACH])
+    in_index, in_archive = via.pop(INDEX, 0), via.pop(ARCHIVE, 0)
+    via_file = sum(via.values())
+    return Counts(notes, in_index, via_file, in_archive, notes - in_index - via_file - in_archive, notes - len(reached))
 
 
 def cut_findings(load: Load, unit: str) -> Iterator[Finding]:
@@ -880,11 +919,11 @@ def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
 
 def file_findings(folder: Folder, routes: dict[str, Route]) -> Iterator[Finding]:
     too_long = f"bytes is too long for one read (an estimated {ONE_READ:,})"
-    for name, note in folder.notes.items():
-        if note.size > ONE_READ and routes.get(name) == (1, INDEX) and folder.targets(note.links) - {name}:
-            message = f"{note.size:,} {too_long}, so the notes that it names late may be missed; split it"
+    for name, size in folder.notes.items():
+        if size > ONE_READ and routes.get(name) == (1, INDEX) and folder.named_by(name) - {name}:
+            message = f"{size:,} {too_long}, so the notes that it names late may be missed; split it"
             yield Finding("long-file", name, None, message, private=True)
-        if note.size > MAX_SCAN:
+        if size > MAX_SCAN:
             message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
             yield Finding("partly-scanned", name, None, message, private=True)
     if folder.archive and len(folder.archive) > ONE_READ and routes.get(ARCHIVE) == (1, INDEX):
@@ -928,7 +967,7 @@ def audit_folder(folder: Folder, unit: str) -> Audit:
         load=load,
         steps={name: routes[name].steps if name in routes else None for name in folder.notes},
         routes=routes,
-        counts=count_routes(folder.notes, routes),
+        counts=count_routes(len(folder.notes), routes),
         findings=[
             *folder_findings(folder),
             *cut_findings(load, unit),
@@ -982,7 +1021,7 @@ def explain_note(folder: Folder, audit: Audit, asked: str) -> Why:
         advice = f"did you mean {' or '.join(near)}?" if near else "give a note's file name"
         raise ReachError(f"no single note is called {asked}; {advice}")
     if name not in audit.routes:
-        sources = [source for source, note in folder.notes.items() if name in folder.targets(note.links) - {source}]
+        sources = [source for source in folder.notes if name in folder.named_by(source) - {source}]
         sources += [ARCHIVE] * (name in folder.named_by_archive(folder.archive or b""))
         found = [first_mentions(folder, audit.load, source, name) for source in (INDEX, *sources)]
         return Why(name, None, [mention for mentions in found for mention in mentions])
@@ -1129,7 +1168,7 @@ def spell(folder: Folder, name: str) -> str:
 def draft_archive(folder: Folder, index: bytes, unit: str, entries: dict[str, bytes]) -> tuple[bytes, int]:
     """The archive that goes with this index, and how many notes it lists."""
     routes = walk(folder, folder.load(index, unit), None, REACH)
-    lines = [line for name, line in entries.items() if name not in routes]
+    lines = [line for name, line in entries.items() if name not in routes]  # buried without it
     lines += [line for name, line in entries.items() if name in routes and routes[name].steps > 1]
     return ARCHIVE_HEAD.encode() + b"".join(lines), len(lines)
 
@@ -1886,7 +1925,7 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
 
 
 def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot], gone: Callable[[str], bool]) -> list[Drift]:
-    """What changed. One folder or listing is compared with one of its kind, whatever its path."""
+    """What changed, path by path. One that is only in the baseline counts if it is `gone`."""
     drifts = []
     for path in sorted(baseline.keys() | now.keys()):
         if path in now or gone(path):
@@ -2021,33 +2060,43 @@ class Screen:
     def command(self, words: Iterable[str]) -> str:
         """This program with these arguments, ready to paste."""
         program = sys.argv[0]
-        start = [os.path.basename(program) if on_path(program) else program]
-        if program.endswith(".py") or os.path.basename(program) != "memory-reach":
-            start = ["python" if os.name == "nt" else "python3", program if program.endswith(".py") else __file__]
+        directory, name = os.path.split(program)
+        if name in ("memory-reach", "memory-reach.exe"):
+            start = [name if directory in os.get_exec_path() else program]
+        else:
+            start = ["python" if os.name == "nt" else "python3", program if name.endswith(".py") else __file__]
         return " ".join(map(self.quote, [*start, *words]))
 
 
-def on_path(program: str) -> bool:
-    return os.path.dirname(program) in os.get_exec_path()
+class Progress:
+    """One line on stderr that shows how far a run has come: on a terminal only, and after a second."""
 
+    def __init__(self) -> None:
+        self.folder = ""
+        self.notes = 0, 0
 
-@contextmanager
-def progress_line(started: float, label: str) -> Iterator[Callable[[int, int], None] | None]:
-    """A callback that shows how far reading has come, once the run has lasted, on a terminal only."""
-    due, width = started + PROGRESS_DELAY, 0
+    def reading(self, done: int, total: int) -> None:
+        self.notes = done, total
 
-    def show(done: int, total: int) -> None:
-        nonlocal due, width
-        if time.monotonic() >= due:
-            text = f"{label}: read {done:,} of {total:,} notes"
-            due, width = time.monotonic() + 0.1, len(text)
-            print("\r" + text, end="", file=sys.stderr, flush=True)
+    @contextmanager
+    def shown(self) -> Iterator[None]:
+        from threading import Event, Thread
 
-    try:
-        yield show if sys.stderr.isatty() else None
-    finally:
-        if width:
-            print("\r" + " " * width + "\r", end="", file=sys.stderr, flush=True)
+        def draw() -> None:
+            pause, width = PROGRESS_DELAY, 0
+            while not finished.wait(pause):
+                text = f"{self.folder}: read {self.notes[0]:,} of {self.notes[1]:,} notes"
+                pause, width = 0.1, max(width, len(text))
+                print("\r" + text.ljust(width), end="", file=sys.stderr, flush=True)
+            print(f"\r{'':{width}}\r" if width else "", end="", file=sys.stderr, flush=True)
+
+        finished, painter = Event(), Thread(target=draw, daemon=True)
+        painter.start()
+        try:
+            yield
+        finally:
+            finished.set()
+            painter.join()
 
 
 def percent(part: int, whole: int) -> int:
@@ -2343,7 +2392,7 @@ EXAMPLES = {
 CLASHES = {
     "hook": ("json", "why", "baseline", "prefix", "undo", "force"),
     "undo": ("force",),
-    "why": ("baseline", "prefix"),
+    "why": ("all", "baseline", "prefix"),
 }
 
 
@@ -2473,9 +2522,7 @@ def archive_one(folder: Folder, args: argparse.Namespace, results: Results) -> N
         results.warnings.extend(Problem(archived.path, f"{it.code}: {it.message}") for it in folder_findings(folder))
 
 
-def visit(
-    place: Place, args: argparse.Namespace, results: Results, progress: Callable[[int, int], None] | None
-) -> None:
+def visit(place: Place, args: argparse.Namespace, results: Results, progress: Progress) -> None:
     if args.command == "check" and is_listing(place.path):
         listing = read_listing(place.path)
         results.listings.append((listing, [match_prefix(prefix, listing.memories) for prefix in args.prefix or ()]))
@@ -2483,7 +2530,7 @@ def visit(
     if not (place.swept and may_be_folder(place.path)):
         require_index(place.path)
     with locked(place.path) if args.apply else ExitStack():
-        folder = Folder(place, progress)
+        folder = Folder(place, progress.reading)
         results.unread.extend(folder.tree.unread)
         if folder.index is not None or folder.notes:
             (check_one if args.command == "check" else archive_one)(folder, args, results)
@@ -2507,18 +2554,18 @@ def compare_results(baseline: dict[str, Snapshot], results: Results, swept: bool
 
 
 def gather(args: argparse.Namespace, results: Results) -> None:
-    started, baseline = time.monotonic(), {}
+    baseline, progress = {}, Progress()
     if args.baseline:
         with recording(results, args.baseline):
             baseline = read_baseline(args.baseline)
         if results.errors:
             return
     places, none = find_places(args, results)
-    for number, place in enumerate(places, 1):
-        with recording(results, place.path), progress_line(started, f"folder {number} of {len(places)}") as progress:
-            visit(place, args, results, progress)
-    if args.why and results.checked:  # the note need not be in every folder
-        results.errors[:] = [error for error in results.errors if not error.message.startswith("no single note")]
+    with progress.shown() if sys.stderr.isatty() else ExitStack():
+        for number, place in enumerate(places, 1):
+            progress.folder = f"folder {number} of {len(places)}"
+            with recording(results, place.path):
+                visit(place, args, results, progress)
     if none and not (results.checked or results.archived or results.listings or results.errors):
         results.errors.append(Problem("", none))
     if args.baseline:
@@ -2544,7 +2591,7 @@ def print_text(args: argparse.Namespace, results: Results) -> None:
         print_prefixes(out, matches)
     for archived in results.archived:
         print_archived(out, archived)
-    if audits and not args.why and (args.all or len(audits) > 1):
+    if audits and (args.all or len(audits) > 1):
         print_table(out, audits, len(results.errors))
     if results.drifts:
         print_drifts(out, results.drifts)
@@ -2590,6 +2637,7 @@ def run(argv: Sequence[str]) -> int:
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Run the command line, and return its exit code."""
+    gc.set_threshold(50_000)  # a run makes many small objects and little garbage
     try:
         return run(sys.argv[1:] if argv is None else argv)
     except KeyboardInterrupt:
