@@ -656,6 +656,16 @@ def read_file(path: str) -> bytes | None:
         return None
 
 
+def kind_of(path: str, look: Callable[[str], os.stat_result] = os.lstat) -> int | None:
+    """A file's type, or None if there is no file. Unlike `os.path.exists`, it hides no I/O error."""
+    try:
+        return stat.S_IFMT(look(path).st_mode)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
+
+
 def as_utf8(data: bytes) -> bytes:
     return decode(data).encode() if data.startswith(BOMS) else data
 
@@ -670,7 +680,9 @@ def list_directory(root: str, directory: str, tree: Tree) -> Iterator[str]:
             path = directory + name
             if entry.is_dir(follow_symlinks=False):
                 yield path + "/"
-            elif name[-3:].lower() == ".md" and may_be_file(entry):
+            elif name[-3:].lower() == ".md" and (
+                entry.is_file(follow_symlinks=False) or may_be(stat.S_IFREG, entry.path)
+            ):
                 conflict = "conflict" in name.lower() and re.search(CONFLICT_COPY, name)
                 (tree.conflicts if conflict else tree.notes).append(path)
                 if entry.is_symlink():
@@ -679,12 +691,12 @@ def list_directory(root: str, directory: str, tree: Tree) -> Iterator[str]:
                     return
 
 
-def may_be_file(entry: os.DirEntry[str]) -> bool:
-    """A link that may not be followed passes, so that reading it gets it reported."""
+def may_be(kind: int, path: str) -> bool:
+    """Whether a path leads to this type of file. In doubt it does, so that reading it gets it reported."""
     try:
-        return entry.is_file()
-    except OSError as error:
-        return error.errno not in (errno.ELOOP, errno.ENOTDIR)
+        return kind_of(path, os.stat) == kind
+    except OSError:
+        return True
 
 
 def list_folder(root: str) -> Tree:
@@ -693,7 +705,7 @@ def list_folder(root: str) -> Tree:
     for own in INDEX, ARCHIVE:
         # Where the disk ignores case, `memory.md` is the index and no note.
         spellings = [own] if own in tree.notes else [name for name in tree.notes if name.lower() == own.lower()]
-        if spellings and os.path.exists(os.path.join(root, own)):
+        if spellings and kind_of(os.path.join(root, own)):
             tree.notes.remove(spellings[0])
     while pending and len(tree.notes) <= MAX_NOTES:
         directory = pending.pop()
@@ -722,6 +734,7 @@ class Folder:
         self.notes: dict[str, int] = {}  # the size of each
         self._texts: dict[str, bytes] = {}  # of a note in `_scanned`, only the head
         self._scanned: dict[str, tuple[tuple[str | None, ...], tuple[bytes, ...]]] = {}
+        self._walked: dict[str | bytes, set[str]] = {}
         prefix, held = self.path(""), 0
         for name in self.tree.notes:
             try:
@@ -736,10 +749,8 @@ class Folder:
             self._texts[name] = data
             if progress:
                 progress(len(self.notes), len(self.tree.notes))
-        self.archive = self._read_own(ARCHIVE) if os.path.isfile(self.path(ARCHIVE)) else None
+        self.archive = self._read_own(ARCHIVE) if may_be(stat.S_IFREG, self.path(ARCHIVE)) else None
         self.index = self._read_own(INDEX)  # last, to give other writers the least time to outdate it
-        self.named_by_hub = lru_cache(None)(self.named_by)  # for step 1, which every plan walks again
-        self.named_by_archive = lru_cache(2)(self._named_by_archive)
 
     def path(self, name: str) -> str:
         return os.path.join(self.place.path, name)
@@ -773,8 +784,12 @@ class Folder:
     def named_in(self, text: str, source: str = INDEX) -> set[str]:
         return self._targets(*self.catalog.scan(text.encode(), source))
 
-    def _named_by_archive(self, archive: bytes) -> set[str]:
-        return self._targets(*self.catalog.scan(as_utf8(archive), ARCHIVE))
+    def named_by_hub(self, source: str, archive: bytes | None) -> set[str]:
+        """For the files that every plan walks again, the archive among them, the answer is kept."""
+        key = (archive or b"") if source == ARCHIVE else source
+        if key not in self._walked:
+            self._walked[key] = self.named_by(key) if isinstance(key, str) else self.named_in(decode(key), ARCHIVE)
+        return self._walked[key]
 
     def load(self, index: bytes | None, unit: str) -> Load:
         return load_index(index or b"", unit, self.subagent)
@@ -829,10 +844,10 @@ def walk(folder: Folder, load: Load, archive: bytes | None, depth: int = MAX_NOT
         for source in sorted(sorted(level), key=ARCHIVE.__eq__):
             if source == INDEX:
                 named = folder.named_in(load.loaded)
-            elif source == ARCHIVE:
-                named = folder.named_by_archive(archive or b"")
+            elif steps <= REACH or source == ARCHIVE:
+                named = folder.named_by_hub(source, archive)
             else:
-                named = folder.named_by_hub(source) if steps <= REACH else folder.named_by(source)
+                named = folder.named_by(source)
             if new := named.difference(routes):
                 routes.update(dict.fromkeys(new, Route(steps, source)))
                 reached += new
@@ -1022,7 +1037,7 @@ def explain_note(folder: Folder, audit: Audit, asked: str) -> Why:
         raise ReachError(f"no single note is called {asked}; {advice}")
     if name not in audit.routes:
         sources = [source for source in folder.notes if name in folder.named_by(source) - {source}]
-        sources += [ARCHIVE] * (name in folder.named_by_archive(folder.archive or b""))
+        sources += [ARCHIVE] * (name in folder.named_by_hub(ARCHIVE, folder.archive))
         found = [first_mentions(folder, audit.load, source, name) for source in (INDEX, *sources)]
         return Why(name, None, [mention for mentions in found for mention in mentions])
     hops, target = [], name
@@ -1373,7 +1388,7 @@ class Archived(NamedTuple):
 def list_backups(folder: Folder, file: str) -> list[Backup]:
     """One file's backups, oldest first."""
     directory = folder.path(BACKUPS)
-    if os.path.islink(directory) or not os.path.isdir(directory):
+    if kind_of(directory) != stat.S_IFDIR:
         return []
     matches = (re.fullmatch(BACKUP_NAME, name) for name in os.listdir(directory))
     return sorted(Backup(int(m[2]), m[3], os.path.join(directory, m[0])) for m in matches if m and m[1] == file)
@@ -1388,7 +1403,7 @@ def displaced_file(folder: Folder) -> bytes | None:
 def require_own_name(folder: Folder) -> None:
     """Refuse an archive whose replacement would touch any other file."""
     path = folder.path(ARCHIVE)
-    if not os.path.lexists(path):
+    if not kind_of(path):
         return
     status = os.lstat(path)
     linked = (os.path.realpath(folder.path(name)) for name in folder.tree.symlinks)
@@ -1407,7 +1422,7 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
         return
     if ARCHIVE in files and folder.archive is not None and not is_ours(folder.archive) and not force:
         raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
-    if os.path.islink(backups) or (os.path.exists(backups) and not os.path.isdir(backups)):
+    if kind_of(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
     targets = [os.path.realpath(folder.path(file)) for file in files]
     for path in folder.place.path, backups, *targets, *map(os.path.dirname, targets):
@@ -1424,13 +1439,13 @@ def locked(path: str) -> Iterator[None]:
             if not keep_trying(partial(try_lock, directory, stack), (BlockingIOError, FileExistsError), LOCK_WAIT):
                 raise ReachError("another run of this tool is writing here; run again when it has ended")
         for directory in *directories, os.path.join(path, BACKUPS):
-            if not os.path.islink(directory):
+            if kind_of(directory) == stat.S_IFDIR:
                 remove_temporary(directory)
         yield
 
 
 def remove_temporary(directory: str) -> None:
-    if os.path.lexists(path := os.path.join(directory, TEMPORARY)):
+    if kind_of(path := os.path.join(directory, TEMPORARY)):
         os.unlink(path)
 
 
@@ -1443,7 +1458,7 @@ def staged(target: str, data: bytes, like: os.stat_result, mode: int) -> Iterato
     try:
         with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
             give_owner(path, like)
-            if os.path.exists(target):
+            if kind_of(target):
                 copystat(target, path)  # for its extended attributes, access lists among them
             os.chmod(path, mode)
             file.write(data)
@@ -1470,7 +1485,7 @@ def read_again(file: BinaryIO) -> bytes:
 def require_as_planned(file: BinaryIO, path: str, change: Change, alone: bool) -> None:
     if not alone:
         raise ReachError(f"another process keeps {change.file} open; close it there and run again")
-    if read_again(file) != change.old or not os.path.samestat(os.fstat(file.fileno()), os.stat(path)):
+    if read_again(file) != change.old or not os.path.samestat(os.fstat(file.fileno()), os.lstat(path)):
         raise ReachError(f"{change.file} {RACED}")
 
 
@@ -1519,7 +1534,7 @@ class Writer:
 
     def _model(self, file: str) -> os.stat_result:
         """Whose owner and mode a file gets: its own or, if it is new, the index's."""
-        return os.stat(self.folder.path(file if os.path.exists(self.folder.path(file)) else INDEX))
+        return os.stat(self.folder.path(file if kind_of(self.folder.path(file)) else INDEX))
 
     def _back_up(self, file: str, data: bytes, kind: str) -> str:
         directory, like = self.folder.path(BACKUPS), self._model(file)
@@ -1556,7 +1571,7 @@ class Writer:
                     require_as_planned(old, path, change, alone)
                 if sys.platform == "win32":  # it cannot replace a file that anyone has open
                     old.close()
-            elif os.path.lexists(path):
+            elif kind_of(path):
                 raise ReachError(f"{change.file} {RACED}")
             swap()
             self.changed.add(change.file)
@@ -1800,21 +1815,13 @@ class Finder:
             places += [Place(path, True, elsewhere or off) for path in defaults]
             for scope in (os.path.join(parent, name) for parent in agents for name in AGENT_SCOPES):
                 places += [Place(path, True, off) for path in self.subdirectories(scope)]
-        return sorted(distinct(place for place in places if may_be_folder(place.path)))
+        return sorted(distinct(place for place in places if may_be(stat.S_IFDIR, place.path)))
 
     def searched(self) -> str:
         default, agents = os.path.join(self.config, "projects", "*", "memory"), os.path.join("agent-memory*", "*")
         moved = self.moved(self.settings_files(self.start))[0]
         scopes = os.path.join(self.config, agents), os.path.join(self.checkout, ".claude", agents)
         return ", ".join(filter(None, (default, moved, *scopes)))
-
-
-def may_be_folder(path: str) -> bool:
-    """One that may not be looked at passes, so that reading it gets it reported."""
-    try:
-        return stat.S_ISDIR(os.stat(path).st_mode)
-    except OSError as error:
-        return isinstance(error, PermissionError)
 
 
 def distinct(places: Iterable[Place]) -> list[Place]:
@@ -1832,14 +1839,12 @@ def named_place(argument: str) -> Place:
 
 def require_index(path: str) -> None:
     """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
-    try:
-        is_folder = stat.S_ISDIR(os.stat(path).st_mode)
-    except (FileNotFoundError, NotADirectoryError):
-        raise ReachError("no such folder; check the path, or run `check --all` to list what there is") from None
-    if not is_folder:
+    kind = kind_of(path, os.stat)
+    if not kind:
+        raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
+    if kind != stat.S_IFDIR:
         raise ReachError(f"this is a file; give the folder that holds {INDEX}")
-    with suppress(FileNotFoundError):
-        os.stat(os.path.join(path, INDEX))
+    if kind_of(os.path.join(path, INDEX), os.stat):
         return
     inner, meant = os.path.join(path, "memory"), Finder(path).current().path
     for other in meant, inner:
@@ -2499,7 +2504,7 @@ def find_places(args: argparse.Namespace, results: Results) -> tuple[list[Place]
         none = f"no memory folder found in {finder.searched()}; name one, or set CLAUDE_CONFIG_DIR"
     else:
         current = finder.current()._replace(swept=args.hook)
-        places += [current] * may_be_folder(current.path)
+        places += [current] * may_be(stat.S_IFDIR, current.path)
         none = f"no memory for {finder.project} yet: looked for {current.path}; name a folder, or use --all"
     results.warnings.extend(finder.warnings)
     return distinct(places), "" if args.hook else none
@@ -2527,7 +2532,7 @@ def visit(place: Place, args: argparse.Namespace, results: Results, progress: Pr
         listing = read_listing(place.path)
         results.listings.append((listing, [match_prefix(prefix, listing.memories) for prefix in args.prefix or ()]))
         return
-    if not (place.swept and may_be_folder(place.path)):
+    if not (place.swept and may_be(stat.S_IFDIR, place.path)):
         require_index(place.path)
     with locked(place.path) if args.apply else ExitStack():
         folder = Folder(place, progress.reading)
