@@ -147,7 +147,7 @@ BLOCK_TAG = (
 RAW_TAG = r"(?i:<(script|pre|style|textarea)(?:[\s>]|$))"
 LONE_TAG = r"(?i:</?[a-z][\w-]*(?: +[a-z_:][^<>]*)?/?>[ \t]*$)"
 FENCE = r" {0,3}(`{3,}(?!.*?`)|~{3,})"
-HEADING_OR_RULE = r" {0,3}(?:#{1,6}(?:\s|$)|(?:- *){3}[- ]*$|(?:\* *){3}[* ]*$|(?:_ *){3}[_ ]*$)"
+HEADING_OR_RULE = r" {0,3}(?:#{1,6}(?:\s|$)|- *- *-[- ]*$|\* *\* *\*[* ]*$|_ *_ *_[_ ]*$)"
 BULLET = r" {0,3}(?:[-*+]|\d{1,9}[.)])(?: {1,4}(?! )| |$)"
 ENDS_PARAGRAPH = rf"{FENCE}|{HEADING_OR_RULE}| {{0,3}}(?:>|[-*+] |1[.)] )|<!--|{BLOCK_TAG}|{RAW_TAG}"
 ENDS_ITEM = rf"{HEADING_OR_RULE}|{BULLET}| {{0,3}}(?:```|~~~|#|<!--|<[a-zA-Z].*>)"
@@ -194,7 +194,7 @@ def frontmatter_end(text: str) -> int:
 def block_closer(line: str) -> str | None:
     """If this line opens a fence or an HTML block, a pattern that runs to the block's end."""
     if fence := re.match(FENCE, line):
-        return rf"\n {{0,3}}{fence[1]}[`~]* *(?:\n|\Z)"
+        return rf"\n {{0,3}}{fence[1][0]}{{{len(fence[1])}}}[`~]* *(?:\n|\Z)"
     tag = line.lstrip(" ")
     if tag.startswith("<!--"):
         return r"-->.*\n*"
@@ -278,7 +278,7 @@ def locate(pieces: Iterable[tuple[str, str, str]], room: int) -> Iterator[Part]:
     """Number the (fate, text, text as charged) pieces, and split them where `room` runs out."""
     line = 1
     for fate, text, charged in pieces:
-        kept = text[: max(room, 0)] if fate == "loaded" else text
+        kept = text[: max(room, 0)] if charged else text
         for its_fate, stretch in (fate, kept), ("past-cut", text[len(kept) :]):
             if stretch:
                 yield Part(its_fate, line, stretch)
@@ -286,6 +286,7 @@ def locate(pieces: Iterable[tuple[str, str, str]], room: int) -> Iterator[Part]:
         room -= len(charged)
 
 
+@lru_cache(4)  # a plan looks at the same few versions again and again
 def load_index(data: bytes, unit: str, subagent: bool) -> Load:
     text, codec = decode(data), codec_of(data)
     pieces = [("loaded", text)] if subagent else list(split_hidden(text))
@@ -474,7 +475,7 @@ class Catalog:
         aliases = []
         if None in found:
             for word in words.difference(usual):
-                found += self.in_word(word, directory)
+                found += (self.in_word if len(word) < MAX_NAME else self._in_word)(word, directory)
             for link in set(wikilinks).difference(usual):
                 found.append(self._in_wikilink(link, directory))
                 if found[-1] is None:
@@ -656,6 +657,15 @@ def read_file(path: str) -> bytes | None:
         return None
 
 
+def from_disk(name: str) -> str:
+    """A file name as a text would spell it: read as UTF-8, whatever the locale says."""
+    return name if name.isascii() else os.fsencode(name).decode("utf-8", "surrogateescape")
+
+
+def to_disk(name: str) -> str:
+    return name if name.isascii() else os.fsdecode(name.encode("utf-8", "surrogateescape"))
+
+
 def kind_of(path: str, look: Callable[[str], os.stat_result] = os.lstat) -> int | None:
     """A file's type, or None if there is no file. Unlike `os.path.exists`, it hides no I/O error."""
     try:
@@ -672,9 +682,9 @@ def as_utf8(data: bytes) -> bytes:
 
 def list_directory(root: str, directory: str, tree: Tree) -> Iterator[str]:
     """Add one directory's files to the tree, and yield its subdirectories."""
-    with os.scandir(os.path.join(root, directory)) as entries:
+    with os.scandir(os.path.join(root, to_disk(directory))) as entries:
         for entry in entries:
-            name = entry.name
+            name = from_disk(entry.name)
             if name.startswith("."):
                 continue
             path = directory + name
@@ -730,7 +740,7 @@ class Folder:
         spellings = place.path, os.path.realpath(place.path)
         self.subagent = any(os.path.basename(os.path.dirname(path)) in AGENT_SCOPES for path in spellings)
         self.tree = list_folder(place.path)
-        self.catalog = Catalog(self.tree.notes, map(os.path.basename, spellings))
+        self.catalog = Catalog(self.tree.notes, [from_disk(os.path.basename(path)) for path in spellings])
         self.notes: dict[str, int] = {}  # the size of each
         self._texts: dict[str, bytes] = {}  # of a note in `_scanned`, only the head
         self._scanned: dict[str, tuple[tuple[str | None, ...], tuple[bytes, ...]]] = {}
@@ -738,7 +748,7 @@ class Folder:
         prefix, held = self.path(""), 0
         for name in self.tree.notes:
             try:
-                data, self.notes[name] = read_start(prefix + name, MAX_SCAN)
+                data, self.notes[name] = read_start(prefix + to_disk(name), MAX_SCAN)
             except (OSError, ReachError) as error:
                 self.tree.unread.append(Problem(prefix + name, f"cannot be read: {explain(error)}"))
                 data, self.notes[name] = b"", 0
@@ -753,7 +763,7 @@ class Folder:
         self.index = self._read_own(INDEX)  # last, to give other writers the least time to outdate it
 
     def path(self, name: str) -> str:
-        return os.path.join(self.place.path, name)
+        return os.path.join(self.place.path, to_disk(name))
 
     def _read_own(self, name: str) -> bytes | None:
         try:
@@ -971,7 +981,8 @@ def folder_findings(folder: Folder) -> Iterator[Finding]:
 def audit_folder(folder: Folder, unit: str) -> Audit:
     load = folder.load(folder.index, unit)
     routes = walk(folder, load, folder.archive)
-    other = folder.load(folder.index, "chars" if unit == "bytes" else "bytes")
+    alike = load.sizes["bytes"] == load.sizes["chars"]
+    other = load if alike else folder.load(folder.index, "chars" if unit == "bytes" else "bytes")
     other_unit = None
     if other.loaded != load.loaded:
         other_unit = other.lines_past_cut, len(buried_notes(folder, other, folder.archive))
@@ -1724,7 +1735,8 @@ class Finder:
         self.checkout, self.project = project_roots(self.start)
         self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
         self.user_settings = os.path.join(self.config, "settings.json")
-        self.warnings: dict[Problem, None] = {}  # an ordered set
+        self.warnings: dict[Problem, None] = {}  # ordered sets
+        self.errors: dict[Problem, None] = {}
 
     def settings_files(self, start: str) -> list[str]:
         """Strongest first. Only the local settings are shared with subdirectories and worktrees."""
@@ -1753,7 +1765,7 @@ class Finder:
             return None, ""
         path = os.path.expanduser(value) if value.startswith("~/") and value.strip("~/") else value
         if os.path.isabs(path) and not re.search(CONTROLS, value):
-            return os.path.normpath(path), file
+            return os.path.normpath(to_disk(path)), file
         advice = "the client ignores this autoMemoryDirectory; give a folder that is absolute or under ~/"
         self.warnings[Problem(file, advice)] = None
         return None, ""
@@ -1770,13 +1782,14 @@ class Finder:
         except (FileNotFoundError, NotADirectoryError):
             return []
         except OSError as error:
-            raise ReachError(f"{parent} cannot be searched: {explain(error)}") from error
+            self.errors[Problem(parent, f"cannot be searched: {explain(error)}")] = None
+            return []
         return list(filter(os.path.isdir, paths))
 
     def defaults(self) -> list[str]:
         """The project's folder if no setting moves it; several if only the slug's hash could tell."""
         projects = os.path.join(self.config, "projects")
-        slug = re.sub("[^A-Za-z0-9]", lambda char: "--" if char[0] > "\uffff" else "-", self.project)
+        slug = re.sub("[^A-Za-z0-9]", lambda char: "--" if char[0] > "\uffff" else "-", from_disk(self.project))
         name = os.environ.get("CLAUDE_CONFIG_DIR") and os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME")
         if name or len(slug) <= MAX_SLUG:
             return [os.path.join(projects, name or slug, "memory")]
@@ -2480,7 +2493,7 @@ def hook_directory() -> str:
     reader.join(HOOK_WAIT)
     with suppress(ReachError, LookupError, TypeError, ValueError):
         directory = parse_json(decode(b"".join(chunks)))[0]["cwd"]
-        return os.path.realpath(directory + os.sep) if directory else os.getcwd()
+        return os.path.realpath(to_disk(directory + os.sep)) if directory else os.getcwd()
     return os.getcwd()
 
 
@@ -2507,6 +2520,7 @@ def find_places(args: argparse.Namespace, results: Results) -> tuple[list[Place]
         places += [current] * may_be(stat.S_IFDIR, current.path)
         none = f"no memory for {finder.project} yet: looked for {current.path}; name a folder, or use --all"
     results.warnings.extend(finder.warnings)
+    results.errors.extend(finder.errors)
     return distinct(places), "" if args.hook else none
 
 
@@ -2514,7 +2528,7 @@ def check_one(folder: Folder, args: argparse.Namespace, results: Results) -> Non
     audit = audit_folder(folder, args.unit)
     audit.findings.extend(archive_findings(folder, audit, args.unit))
     prefixes = [match_prefix(prefix, ("/" + name for name in folder.notes)) for prefix in args.prefix or ()]
-    why = explain_note(folder, audit, args.why) if args.why else None
+    why = explain_note(folder, audit, from_disk(args.why)) if args.why else None
     results.checked.append(Checked(audit, prefixes, why))
 
 

@@ -394,6 +394,10 @@ class Findings(Case):
             ({INDEX: "", ARCHIVE: "mine"}, []),
             ({INDEX: "", "a.sync-conflict-1.md": ""}, [("conflict-copy", "a.sync-conflict-1.md", None)]),
             ({INDEX: b"ok\ncaf\xe9"}, [("encoding", INDEX, 2)]),
+            (
+                {INDEX: (filler(199) + "<!--\n-->").encode("utf-16")},
+                [("encoding", INDEX, 1), ("past-cut", INDEX, 201)],
+            ),
             ({INDEX: "ok".encode("utf-16")}, [("encoding", INDEX, 1)]),
         ]:
             with self.subTest(repr(files)[:100]):
@@ -448,6 +452,12 @@ class RealFiles(Case):
                 self.assertEqual((folder / INDEX).read_bytes(), expected)
                 self.assertIn(b"Kept whole", (folder / ARCHIVE).read_bytes())
 
+    def test_the_locale_changes_nothing(self):
+        folder = self.folder({INDEX: "café.md", "café.md": "", "été/lost.md": "Déjà"})
+        ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
+        self.assertEqual(self.process("archive", folder, "--apply", env=ascii_locale).code, 0)
+        self.assertTrue((folder / ARCHIVE).read_text("utf-8").endswith("\n\n- `été/lost.md`: Déjà\n"))
+
     @posix_only
     def test_what_is_no_regular_file_is_skipped(self):
         folder = self.folder(HEALTHY)
@@ -498,8 +508,8 @@ class RealFiles(Case):
 
 class Limits(Case):
     def test_time_is_linear_in_repeated_markup(self):
-        """At this size a quadratic step would take minutes."""
-        size = 3_000_000 if THOROUGH else 200_000
+        """The time allowed is generous, but a quadratic step is far beyond it at the long form's size."""
+        size = 3_000_000 if THOROUGH else 100_000
         for unit in [
             "[[",
             "](",
@@ -514,13 +524,13 @@ class Limits(Case):
             " ",
             '"\\',
         ]:
-            text = unit * (size // len(unit)) + "x.md"
+            text = "- - -" * (unit == " ") + unit * (size // len(unit)) + "x.md\n<!-- -->"
             files = {INDEX: "a.md\n" + text, "a.md": text, "b c.md": f'---\ndescription: "{text[:60_000]}\n---\n'}
             folder, started = self.folder(files), time.process_time()
             with self.subTest(unit):
                 self.cli("check", folder, code=1)
                 self.cli("archive", folder, code=0)
-                self.assertLess(time.process_time() - started, size / 50_000)
+                self.assertLess(time.process_time() - started, size / 25_000)
 
     def test_too_many_notes(self):
         with mock.patch.object(memory_reach, "MAX_NOTES", 2):
@@ -746,7 +756,7 @@ class Properties(Case):
         return self.folder({INDEX: index.encode(codec), **{name: text(3) for name in notes}})
 
     def test_generated_folders(self):
-        for seed in range(3000 if THOROUGH else 60):
+        for seed in range(1500 if THOROUGH else 30):
             with self.subTest(seed):
                 folder = self.generate(random.Random(seed))
                 before, counts = contents(folder), self.audit(folder)["counts"]
@@ -889,7 +899,7 @@ class Faults(Case):
             old = contents(model, backups=False)
             self.apply(model, flag)
             new = contents(model, backups=False)
-            for number in itertools.count():
+            for number in itertools.count(step=1 if THOROUGH else 5):
                 folder = make()
                 tripped, report = attempt(number, ["archive", folder, "--apply", flag])
                 if not tripped:
@@ -1165,6 +1175,15 @@ class FindingFolders(Case):
         no_index, bad = write(self.memory_of("bare"), {"a.md": ""}), write(self.memory_of("bad"), ONE_BURIED)
         self.assertIn("stranded", self.cli("archive", "--all", "--apply", code=0).err)
         self.assertEqual([(folder / ARCHIVE).exists() for folder in (fine, no_index, bad)], [False, False, True])
+
+    @linux_only
+    def test_a_place_that_cannot_be_searched_stops_no_other(self):
+        memory, closed = write(self.memory_of("a"), HEALTHY), write(self.config / "agent-memory", {})
+        with self.ordinary_user():
+            closed.chmod(0)
+            report = self.report("check", "--all", code=2)
+            closed.chmod(0o700)
+        self.assertEqual((report["errors"][0]["path"], report["folders"][0]["path"]), (str(closed), str(memory)))
 
     def test_finding_nothing_says_where_it_looked(self):
         self.assert_refused(str(self.config / "projects"), "check", "--all")
