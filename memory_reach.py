@@ -2007,7 +2007,7 @@ def match_prefix(prefix: str, paths: Iterable[str]) -> PrefixMatch:
 
 RED, GREEN, YELLOW, BOLD = "31", "32", "33", "1"
 BAR_WIDTH = 30
-TABLE_ROWS = 14  # so that the table, its totals and the next command fit one 24-line screen
+TABLE_ROWS = 12  # so that the table, its totals and the next command fit one 24-line screen
 PROGRESS_DELAY = 1.0
 
 
@@ -2290,14 +2290,16 @@ def failure_message(archived: Archived) -> str:
     return f"{archived.error}. {'; '.join(facts)}"
 
 
-def print_problems(results: Results, show: int) -> None:
-    err = Screen(sys.stderr)
-    for label, problems in ("warning: ", results.warnings), ("", results.unread[:show] + results.errors):
-        for path, message in problems:
-            err.say(f"memory-reach: {label}{path}{': ' * bool(path)}{message}")
+def print_problems(problems: Iterable[Problem], label: str = "") -> None:
+    for path, message in problems:
+        Screen(sys.stderr).say(f"memory-reach: {label}{path}{': ' * bool(path)}{message}")
+
+
+def print_errors(results: Results, show: int) -> None:
+    print_problems(results.unread[:show] + results.errors)
     if len(results.unread) > show:
         more = len(results.unread) - show
-        err.say(f"memory-reach: {more}{' more' * bool(show)} note(s) could not be read; --show N names them")
+        print_problems([Problem("", f"{more}{' more' * bool(show)} note(s) could not be read; --show N names them")])
 
 
 def prefixes_json(matches: Sequence[PrefixMatch]) -> dict[str, Any]:
@@ -2429,7 +2431,7 @@ def build_parser() -> Parser:
     parser = Parser("memory-reach", **style("Find Claude Code notes that have drifted out of reach.", *EXAMPLES))
     parser.add_argument("--version", action="version", version=f"memory-reach {__version__}")
     parser.set_defaults(strict=False, why=None, baseline=None, prefix=None, apply=False, force=False, undo=False)
-    commands = parser.add_subparsers(dest="command", required=True, metavar="{check,archive}")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="check|archive")
     about = "report the notes beyond two steps of the loaded index"
     check = commands.add_parser("check", help=about, **style(about, "check"))
     about = "preview or write an archive that brings them back in reach"
@@ -2608,17 +2610,29 @@ def print_text(args: argparse.Namespace, results: Results) -> None:
         out.say(listing.path, BOLD)
         out.say(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
         print_prefixes(out, matches)
-    for archived in results.archived:
+    for archived in sorted(results.archived, key=lambda archived: bool(archived.plan.pending)):
         print_archived(out, archived)
+        out.say()
+    if len(results.archived) > 1:
+        busy = sum(bool(archived.plan.pending) for archived in results.archived)
+        out.say(f"Total: {len(results.archived)} folders, {len(results.archived) - busy} with nothing to do", BOLD)
     if audits and (args.all or len(audits) > 1):
         print_table(out, audits, len(results.errors))
     if results.drifts:
         print_drifts(out, results.drifts)
-    if buried := [audit.path for audit in audits if audit.counts.beyond and audit.indexed]:
+    print_next_step(out, args, results)
+
+
+def print_next_step(out: Screen, args: argparse.Namespace, results: Results) -> None:
+    buried = [checked.audit for checked in results.checked if checked.audit.counts.beyond]
+    planned = [archived.path for archived in results.archived if archived.plan.pending and not args.apply]
+    if unindexed := [os.path.join(audit.path, INDEX) for audit in buried if not audit.indexed]:
+        out.say(f"{counted(len(unindexed), 'folder')} must first get an index, for example:")
+        out.say(f'  echo "# Memory" >> {out.quote(unindexed[0])}')
+    if buried:
         out.say("To preview the fix, which writes nothing:")
-        out.say("  " + archive_command(out, args, buried))
-    if not args.apply and (planned := [archived.path for archived in results.archived if archived.plan.pending]):
-        out.say()
+        out.say("  " + archive_command(out, args, [audit.path for audit in buried]))
+    if planned:
         out.say("This was a preview. To carry it out:")
         out.say("  " + archive_command(out, args, planned))
 
@@ -2643,6 +2657,7 @@ def run(argv: Sequence[str]) -> int:
         if news := list(hook_news(results, args.strict, lambda path: archive_command(out, args, [path]))):
             print_json(hook_json(news))
         return 0  # the client ignores the output of a hook that fails
+    print_problems(results.warnings, "warning: ")
     try:
         if args.json:
             print_json(report_json(results))
@@ -2650,7 +2665,7 @@ def run(argv: Sequence[str]) -> int:
             print_text(args, results)
         sys.stdout.flush()
     finally:
-        print_problems(results, args.show)
+        print_errors(results, args.show)
     return exit_code(args, results)
 
 

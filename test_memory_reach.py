@@ -1173,7 +1173,10 @@ class FindingFolders(Case):
     def test_archive_all_writes_only_where_notes_are_buried(self):
         fine = write(self.memory_of("fine"), {**HEALTHY, "a.md": "b.md", "b.md": ""})
         no_index, bad = write(self.memory_of("bare"), {"a.md": ""}), write(self.memory_of("bad"), ONE_BURIED)
-        self.assertIn("stranded", self.cli("archive", "--all", "--apply", code=0).err)
+        self.assertRegex(self.cli("check", "--all", code=1).out, "must first get an index.*\n.*bare.*MEMORY.md")
+        run = self.cli("archive", "--all", "--apply", code=0)
+        self.assertIn("stranded", run.err)
+        self.assertIn("Total: 3 folders, 2 with nothing to do", run.out)
         self.assertEqual([(folder / ARCHIVE).exists() for folder in (fine, no_index, bad)], [False, False, True])
 
     @linux_only
