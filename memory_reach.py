@@ -58,7 +58,7 @@ MAX_NOTES = 200_000
 MAX_DEPTH = 32
 MAX_SCAN = 16 * MIB  # of one note
 MAX_FILE = 256 * MIB  # of a file that is read whole: index, archive, listing, baseline
-MAX_HELD = 32 * MIB  # of notes kept unscanned, since most runs need the pointers of only a few
+MAX_HELD = 28 * MIB  # of notes kept unscanned, since most runs need the pointers of only a few
 MAX_NAME = 4096  # longer text cannot be a path
 MAX_FRONTMATTER = 64 * 1024
 MAX_DESCRIPTION = 140
@@ -798,7 +798,9 @@ class Folder:
         """For the files that every plan walks again, the archive among them, the answer is kept."""
         key = (archive or b"") if source == ARCHIVE else source
         if key not in self._walked:
-            self._walked[key] = self.named_by(key) if isinstance(key, str) else self.named_in(decode(key), ARCHIVE)
+            self._walked[key] = (
+                self.named_by(key) if isinstance(key, str) else self._targets(*self.catalog.scan(as_utf8(key), ARCHIVE))
+            )
         return self._walked[key]
 
     def load(self, index: bytes | None, unit: str) -> Load:
@@ -1196,7 +1198,7 @@ def draft_archive(folder: Folder, index: bytes, unit: str, entries: dict[str, by
     routes = walk(folder, folder.load(index, unit), None, REACH)
     lines = [line for name, line in entries.items() if name not in routes]  # buried without it
     lines += [line for name, line in entries.items() if name in routes and routes[name].steps > 1]
-    return ARCHIVE_HEAD.encode() + b"".join(lines), len(lines)
+    return b"".join([ARCHIVE_HEAD.encode(), *lines]), len(lines)
 
 
 def plan_archive(folder: Folder, unit: str) -> Plan:
@@ -1234,7 +1236,8 @@ def plan_nothing(folder: Folder, unit: str) -> Plan:
 
 
 def listed_names(archive: bytes | None) -> list[str]:
-    return re.findall(r"(?m)^- `([^`\n]+)`", decode(archive)) if archive and is_ours(archive) else []
+    names = re.findall(rb"\n- `([^`\n]+)`", as_utf8(archive)) if archive and is_ours(archive) else []
+    return [name.decode("utf-8", "replace") for name in names]
 
 
 def make_plan(folder: Folder, unit: str, index: bytes | None, archive: bytes | None) -> Plan:
