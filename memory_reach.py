@@ -15,7 +15,7 @@ socket or starts a process.
 Each section uses only the ones above it, and only the last two print:
 
     limits -> types -> load cut -> frontmatter -> pointers -> reading a folder -> audit
-    -> archive plan -> writing -> finding folders -> baselines and listings
+    -> why -> archive plan -> writing -> finding folders -> baselines and listings
     -> reports -> command line
 """
 
@@ -151,12 +151,12 @@ HEADING_OR_RULE = r" {0,3}(?:#{1,6}(?:\s|$)|- *- *-[- ]*$|\* *\* *\*[* ]*$|_ *_ 
 BULLET = r" {0,3}(?:[-*+]|\d{1,9}[.)])(?: {1,4}(?! )| |$)"
 ENDS_PARAGRAPH = rf"{FENCE}|{HEADING_OR_RULE}| {{0,3}}(?:>|[-*+] |1[.)] )|<!--|{BLOCK_TAG}|{RAW_TAG}"
 ENDS_ITEM = rf"{HEADING_OR_RULE}|{BULLET}| {{0,3}}(?:```|~~~|#|<!--|<[a-zA-Z].*>)"
-
 ENDS_HEADING = (
     r"(?m)^(?:(?P<underline> {0,3}(?:=+|-+) *$\n?)|[ \t]*$|    |\t|(?:[-*+]|\d{1,9}[.)]) "
     r"| {0,3}(?:```|~~~|>|#|<[^\n>]+>$))|\Z"
 )
 DEFINITION = r" {0,3}\[[^][]+\]: *\S+ *(?:[\"'(].*)?$"
+QUOTE_INDENT = sys.maxsize  # a quote ends as a list item does, but no indent continues it
 
 
 class Part(NamedTuple):
@@ -230,7 +230,7 @@ def top_level_blocks(text: str) -> Iterator[tuple[int, int]]:
             item_indent, flowing, end = 0, False, closed.end()
             yield start, end
         elif marker := re.match(f"{BULLET}| *(>)", line):
-            item_indent, flowing = MAX_NAME if marker[1] else marker.end(), True  # no indent continues a quote
+            item_indent, flowing = QUOTE_INDENT if marker[1] else marker.end(), True
         else:  # a paragraph or, if an underline comes first, a heading, which takes in comments too
             if not underline or underline.start() < end:
                 underline = re.compile(ENDS_HEADING).search(text, end)
@@ -2428,7 +2428,7 @@ def build_parser() -> Parser:
     def style(about: str, *commands: str) -> dict[str, Any]:
         examples = "".join(EXAMPLES[command] for command in commands) % {"run": "memory-reach"}
         epilog = f"examples:\n{examples}\nexit codes: 0 fine, 1 notes are buried (check only), 2 error or refusal"
-        formatter = argparse.RawDescriptionHelpFormatter
+        formatter = partial(argparse.RawDescriptionHelpFormatter, width=79)  # asking the terminal slows every start
         return {"description": about, "epilog": epilog, "formatter_class": formatter, "allow_abbrev": False}
 
     parser = Parser("memory-reach", **style("Find Claude Code notes that have drifted out of reach.", *EXAMPLES))
