@@ -713,6 +713,11 @@ class ApplyAndUndo(Case):
         self.apply(folder, "--undo")
         self.assertEqual((folder / INDEX).read_text(), ONE_BURIED[INDEX] + "- later\n")
 
+    def test_undo_takes_the_pointer_out_before_its_archive(self):
+        folder = self.folder(ONE_BURIED)
+        self.apply(folder)
+        self.assertEqual([Path(it["file"]).name for it in self.apply(folder, "--undo")["changes"]], [INDEX, ARCHIVE])
+
     def test_what_force_replaced_is_kept_and_put_back_once(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
         before = contents(folder)
@@ -816,6 +821,18 @@ class LinksAndModes(Case):
         for name, mode in (INDEX, 0o640), (ARCHIVE, 0o640), (backup, 0o600), (BACKUPS, 0o700):
             status = (folder / name).stat()
             self.assertEqual((status.st_mode & 0o777, status.st_uid, status.st_gid), (mode, *owner))
+
+    @unittest.skipUnless(sys.platform == "linux" and os.geteuid() == 0, "needs root on Linux, to act as two users")
+    def test_someone_elses_index_keeps_its_owner(self):
+        folder = self.folder(ONE_BURIED)
+        with self.ordinary_user():
+            os.seteuid(0)
+            os.chown(folder / INDEX, 54322, -1)
+            (folder / INDEX).chmod(0o666)
+            os.seteuid(54321)
+            self.apply(folder)
+        self.assertIn(POINTER, (folder / INDEX).read_text())
+        self.assertEqual((folder / INDEX).stat().st_uid, 54322)
 
     def test_an_archive_under_a_second_name_is_refused_even_with_force(self):
         for link, target in itertools.product([os.symlink, os.link], [INDEX, "a.md", "../outside"]):
@@ -971,8 +988,21 @@ class Faults(Case):
     def test_bytes_that_go_bad_before_the_swap_never_replace_the_index(self):
         folder = self.folder(ONE_BURIED)
         with mock.patch("os.fsync", lambda descriptor: os.write(descriptor, b"junk")):
-            self.assertIn("MEMORY.md was not changed", self.cli("archive", folder, "--apply", code=2).err)
+            self.assertRegex(self.cli("archive", folder, "--apply", code=2).err, "not read back.*MEMORY.md was not")
         self.assertEqual((folder / INDEX).read_text(), ONE_BURIED[INDEX])
+
+    def test_each_file_is_synced_before_its_rename_and_its_directory_after(self):
+        folder, events, real = self.folder(ONE_BURIED), [], os.replace
+
+        def replace(source, target):
+            events.append(target)
+            real(source, target)
+
+        with mock.patch.multiple(os, replace=replace, fsync=lambda file: events.append(os.fstat(file).st_ino)):
+            backup = Path(self.apply(folder)["changes"][1]["backup"])
+        written = backup, folder / ARCHIVE, folder / INDEX
+        steps = [(path.stat().st_ino, str(path), path.parent.stat().st_ino) for path in written]
+        self.assertEqual(events, list(itertools.chain(*steps)))
 
     def test_a_short_write_to_a_hard_linked_index_is_taken_back(self):
         folder, real = self.folder(ONE_BURIED), memory_reach.overwrite
