@@ -1708,11 +1708,18 @@ def parse_json(text: str) -> list[Any]:
     return values
 
 
+def given_path(path: str) -> str:
+    """The real form of a path that was read from a file. Not every Python's `realpath` refuses a NUL."""
+    if "\0" in path:
+        raise ValueError("a path holds a NUL")
+    return os.path.realpath(path)
+
+
 def path_in(file: str) -> str | None:
     """Where one of git's one-line pointer files leads."""
     with suppress(*FAILURES, ValueError):
         if line := os.fsdecode(read_start(file, MAX_NAME)[0]).removeprefix("gitdir:").strip():
-            return os.path.realpath(os.path.join(os.path.dirname(file), line))
+            return given_path(os.path.join(os.path.dirname(file), line))
     return None
 
 
@@ -1935,11 +1942,11 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
         raise ReachError(f"unknown schema {report['schema']!r:.20}, not {SCHEMA}; update this tool, or {advice}")
     try:
         baseline = {
-            os.path.realpath(folder["path"]): snapshot({name: note["steps"] for name, note in folder["notes"].items()})
+            given_path(folder["path"]): snapshot({name: note["steps"] for name, note in folder["notes"].items()})
             for folder in report["folders"]
         }
         for listing in report.get("listings", []):
-            baseline[os.path.realpath(listing["path"])] = listing_snapshot(listing["memories"])
+            baseline[given_path(listing["path"])] = listing_snapshot(listing["memories"])
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         raise ReachError(f"not a whole `check` report ({type(error).__name__}: {error}); {advice}") from error
     return baseline
@@ -2498,7 +2505,7 @@ def hook_directory() -> str:
     reader.join(HOOK_WAIT)
     with suppress(ReachError, LookupError, TypeError, ValueError):
         directory = parse_json(decode(b"".join(chunks)))[0]["cwd"]
-        return os.path.realpath(to_disk(directory + os.sep)) if directory else os.getcwd()
+        return given_path(to_disk(directory + os.sep)) if directory else os.getcwd()
     return os.getcwd()
 
 

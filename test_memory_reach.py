@@ -1359,6 +1359,7 @@ class Baselines(Case):
             "[]": "not a report",
             '{"schema": 2}': "unknown schema 2",
             '{"schema": 1, "folders": [{"path": "x"}]}': "notes",
+            '{"schema": 1, "folders": [{"path": "\\u0000", "notes": {}}]}': "NUL",
             '{"schema": 1, "folders": [{"path": "x", "notes": {"a": {"steps": "1"}}}]}': "not a whole",
             '{"schema": 1, "folders": [], "listings": [{"path": "x", "memories": []}]}': "baseline of a listing",
         }.items():
