@@ -2695,4 +2695,6 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    exit_status = main()
+    gc.freeze()  # or Python spends a twentieth of a short run collecting garbage on its way out
+    sys.exit(exit_status)
