@@ -91,6 +91,9 @@ class Problem(NamedTuple):
     path: str
     message: str
 
+    def __str__(self) -> str:
+        return f"{self.path}: {self.message}" if self.path else self.message
+
 
 class Finding(NamedTuple):
     code: str
@@ -1823,21 +1826,24 @@ class Finder:
             self.warnings[Problem(chosen.path, f"{advice}; set autoMemoryDirectory in settings.local.json")] = None
         return chosen
 
+    def governed_by(self, files: list[str], defaults: list[str], agents: str) -> Iterator[Place]:
+        """The folders under these settings: a moved one, the defaults, and those of the subagents in `agents`."""
+        off, (moved, file) = self.switched_off(files), self.moved(files)
+        if moved:
+            yield Place(moved, True, off)
+        elsewhere = f"{file} points the client at {moved} instead; move these notes there" if moved else ""
+        yield from (Place(path, True, elsewhere or off) for path in defaults)
+        for scope in AGENT_SCOPES:
+            yield from (Place(path, True, off) for path in self.subdirectories(os.path.join(agents, scope)))
+
     def everything(self) -> list[Place]:
         """Every folder on the machine. The first mention of a folder decides whether it is stranded."""
-        starts, places = dict.fromkeys((self.start, self.checkout, self.project)), []
-        for files in *map(self.settings_files, starts), [self.user_settings]:
-            off, (moved, file) = self.switched_off(files), self.moved(files)
-            places += [Place(moved, True, off)] if moved else []
-            elsewhere = f"{file} points the client at {moved} instead; move these notes there" if moved else ""
-            if files == [self.user_settings]:
-                projects = self.subdirectories(os.path.join(self.config, "projects"))
-                defaults, agents = [os.path.join(path, "memory") for path in projects], [self.config]
-            else:
-                defaults, agents = self.defaults(), [os.path.dirname(files[2])]
-            places += [Place(path, True, elsewhere or off) for path in defaults]
-            for scope in (os.path.join(parent, name) for parent in agents for name in AGENT_SCOPES):
-                places += [Place(path, True, off) for path in self.subdirectories(scope)]
+        places: list[Place] = []
+        defaults = self.defaults()
+        for start in dict.fromkeys((self.start, self.checkout, self.project)):
+            places += self.governed_by(self.settings_files(start), defaults, os.path.join(start, ".claude"))
+        projects = self.subdirectories(os.path.join(self.config, "projects"))
+        places += self.governed_by([self.user_settings], [os.path.join(it, "memory") for it in projects], self.config)
         return sorted(distinct(place for place in places if may_be(stat.S_IFDIR, place.path)))
 
     def searched(self) -> str:
@@ -2166,12 +2172,16 @@ def print_chart(out: Screen, audit: Audit, unit: str) -> None:
     out.say()
 
 
+def position(file: str, line: int | None) -> str:
+    return f"{file}:{line}" if line else file
+
+
 def print_findings(out: Screen, findings: Sequence[Finding]) -> None:
     for code in dict.fromkeys(finding.code for finding in findings):
         group = [finding for finding in findings if finding.code == code]
         private = [finding for finding in group if finding.private]
         for finding in [finding for finding in group if not finding.private] + private[: out.show]:
-            out.say(f"  {code}: {finding.file}{f':{finding.line}' if finding.line else ''}: {finding.message}", YELLOW)
+            out.say(f"  {code}: {position(finding.file, finding.line)}: {finding.message}", YELLOW)
         if len(private) > out.show:
             out.say(f"  {code}: {len(private) - out.show} {'more' if out.show else 'not shown'} (--show N)", YELLOW)
 
@@ -2187,7 +2197,7 @@ def print_why(out: Screen, why: Why) -> None:
     if why.steps:
         out.say(f"  {why.note} is at step {why.steps}, {'so it is buried' if is_buried(why.steps) else 'in reach'}:")
         for hop in why.mentions:
-            out.say(f"    {hop.file}{f':{hop.line}' if hop.line else ''} names {hop.names}")
+            out.say(f"    {position(hop.file, hop.line)} names {hop.names}")
     else:
         out.say(f"  {why.note} has no route{'.' if why.mentions else ': nothing names it.'}")
         out.names("named only here", [f"{it.file}:{it.line}, {in_vain[it.fate]}" for it in why.mentions])
@@ -2301,8 +2311,8 @@ def failure_message(archived: Archived) -> str:
 
 
 def print_problems(problems: Iterable[Problem], label: str = "") -> None:
-    for path, message in problems:
-        Screen(sys.stderr).say(f"memory-reach: {label}{path}{': ' * bool(path)}{message}")
+    for problem in problems:
+        Screen(sys.stderr).say(f"memory-reach: {label}{problem}")
 
 
 def print_errors(results: Results, show: int) -> None:
@@ -2385,7 +2395,7 @@ def hook_news(results: Results, strict: bool, fix: Callable[[str], str]) -> Iter
             yield buried(done.path, done.plan.beyond_before)
     if results.unread:
         yield f"{counted(len(results.unread), 'note')} could not be read; `check` names them.", ""
-    yield from ((f"{path}{': ' * bool(path)}{message}", "") for path, message in results.errors + results.warnings)
+    yield from ((str(problem), "") for problem in results.errors + results.warnings)
 
 
 def hook_json(news: Sequence[tuple[str, str]]) -> dict[str, Any]:
@@ -2408,15 +2418,15 @@ def print_json(report: dict[str, Any]) -> None:
 HOOK_WAIT = 1.0  # seconds to wait for the event on stdin
 EXAMPLES = {
     "check": """\
-  %(run)s check                    this project's memory
-  %(run)s check --all              every folder on this machine
-  %(run)s check --why old_note.md  a note's route, or why it has none
-  %(run)s check --json > base.json, and later: check --baseline base.json
+  memory-reach check                    this project's memory
+  memory-reach check --all              every folder on this machine
+  memory-reach check --why old_note.md  a note's route, or why it has none
+  memory-reach check --json > base.json, and later: check --baseline base.json
 """,
     "archive": """\
-  %(run)s archive                  preview the fix for this project
-  %(run)s archive --all --apply    fix every folder that needs it
-  %(run)s archive --undo --apply   take the fix out again
+  memory-reach archive                  preview the fix for this project
+  memory-reach archive --all --apply    fix every folder that needs it
+  memory-reach archive --undo --apply   take the fix out again
 """,
 }
 CLASHES = {
@@ -2433,7 +2443,7 @@ class Parser(argparse.ArgumentParser):
 
 def build_parser() -> Parser:
     def style(about: str, *commands: str) -> dict[str, Any]:
-        examples = "".join(EXAMPLES[command] for command in commands) % {"run": "memory-reach"}
+        examples = "".join(EXAMPLES[command] for command in commands)
         epilog = f"examples:\n{examples}\nexit codes: 0 fine, 1 notes are buried (check only), 2 error or refusal"
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=79)  # asking the terminal slows every start
         return {"description": about, "epilog": epilog, "formatter_class": formatter, "allow_abbrev": False}
