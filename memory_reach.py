@@ -39,6 +39,12 @@ sections print:
 
 from __future__ import annotations
 
+import sys
+
+# Pythons before 3.8 stop parsing at the next line, and print it with its comment.
+if (PYTHON := sys.version_info) < (3, 9):  # memory_reach.py needs Python 3.9 or newer
+    raise SystemExit(f"memory_reach.py needs Python 3.9 or newer, and this is {PYTHON.major}.{PYTHON.minor}")
+
 # A hook runs this file at every start, so what few runs need is imported where it is used.
 import argparse
 import errno
@@ -46,20 +52,15 @@ import os
 import posixpath
 import re
 import stat
-import sys
 import time
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, lru_cache, partial
-from io import TextIOWrapper
+from io import BytesIO, TextIOWrapper
 from itertools import chain, filterfalse, takewhile
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
 from unicodedata import normalize
-
-# Pythons before 3.8 stop parsing at the next line, and print it with its comment.
-if (PYTHON := sys.version_info) < (3, 9):  # memory_reach.py needs Python 3.9 or newer
-    raise SystemExit(f"memory_reach.py needs Python 3.9 or newer, and this is {PYTHON.major}.{PYTHON.minor}")
 
 __all__ = [
     "Archived",
@@ -814,6 +815,8 @@ UNDERSCORE_EMPHASIS = re.compile(r"""(?x)
 """)
 # Letters with their accents, joints, and what paths, anchors and globs are made of.
 WORD = re.compile(r"[-\w\u0300-\u036f\u0900-\u0963\u0966-\u0e4e./\\%~*?{}#]+")
+JOINT = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
+SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")
 BREAK_IN_WORD = r"""(?x)
       [^\0-\x7f\xc0-\u052f\u1e00-\u1eff]+   # not Latin, Greek or Cyrillic: a script that may touch a name
     | (?<=\.md) (?: / | -- )                # a.md/b.md
@@ -830,6 +833,8 @@ def nfc(name: str) -> str:
 
 
 def caseless(name: str) -> str:
+    if name.isascii():
+        return name.lower()
     return nfc(name).replace("\u0130", "i").lower()  # Turkish İ, which `lower` would turn into two characters
 
 
@@ -887,8 +892,7 @@ def wikilink_stems(link: str) -> list[str]:
 def has_several_words(stem: str) -> bool:
     """True of `no_push` and `no-push`, but not of `deploy` or `2026-01-02`."""
     words = base_name(stem).strip("-_")
-    has_joint = "_" in words or "-" in words
-    return has_joint and words.strip("-_0123456789") != ""
+    return bool(JOINT.search(words)) and words.strip("-_0123456789") != ""
 
 
 def without_markup(text: str) -> str:
@@ -970,7 +974,8 @@ class Catalog:
         text = self._escape_odd_names(text)
         targets = set(LINK_TARGET.findall(text))
         prose = without_markup(LINK_TARGET.sub(" ", text))
-        words = set(filterfalse(str.isalnum, WORD.findall(prose))) - wikilinks
+        likely = filter(SIGN_OF_NAME.search, filterfalse(str.isalnum, prose.split()))
+        words = set(WORD.findall(" ".join(likely))) - wikilinks
 
         found = [self.find_wikilink(link, directory) for link in wikilinks]
         found += [self.find_written(target, directory) for target in targets]
@@ -1075,33 +1080,39 @@ class Catalog:
 class Prefilter:
     """Drops the lines that cannot name a note. It changes the speed of a scan, and never its answer.
 
-    Every pointer but a wikilink has a joint (`-`, `_` or `.`), and a search for joints is quick. So look
-    at the tail of each word, from its first joint on, and keep the line if a note's name has that tail.
+    A search for joints (`-` and `_`) is quick, and nearly every name has one. So take the tail of each
+    word, from its first joint on, and keep the line if some note's name has that tail.
     """
 
-    # Case and joints are folded, and `?` stands for all that only the grammar can judge.
-    UNSURE = b"\\~{}" + bytes(range(0x80, 0x100))
-    SHAPE = bytes.maketrans(b"-." + UNSURE, b"__" + b"?" * len(UNSURE)).lower()
+    # Case and joints are folded, and `?` stands for the characters that only the grammar can judge.
+    UNSURE = b"\\" + bytes(range(0x80, 0x100))
+    SHAPE = bytes.maketrans(b"-" + UNSURE, b"_" + b"?" * len(UNSURE)).lower()
     TAIL = re.compile(rb"_[a-z0-9?]+(?:_[a-z0-9?]+)*")
 
     def __init__(self, paths: Iterable[str]) -> None:
+        self.signs = {b"[[", b"%"}  # of a pointer that may show no joint
         spellings = []
         for path in paths:
-            file_name = caseless(base_name(path))
-            stem = loose(stem_of(file_name))
-            spellings.append(f"{file_name} {stem} _{file_name} _{stem}")  # emphasis puts a joint in front
+            stem = caseless(stem_of(base_name(path)))
+            if not JOINT.search(stem):
+                self.signs.add(b".md")
+            for spelling in {stem, stem.replace(" ", "_")}:
+                if JOINT.search(spelling):
+                    spellings.append(f"{spelling} _{spelling}")  # emphasis puts a joint in front
         shape = " ".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
         self.tails = set(self.TAIL.findall(shape))
 
     def keep(self, text: bytes) -> bytes:
         """The lines of a UTF-8 text that are worth a scan."""
-        bracket, percent, unsure = b"[%?"  # a wikilink needs no joint, and a percent escape may hide one
+        shape = text.translate(self.SHAPE)
+        for sign in self.signs:
+            shape = shape.replace(sign, b"_?")
+        unsure = ord("?")
         kept = []
-        for line in filter(None, text.split(b"\n")):
-            tails = self.TAIL.findall(line.translate(self.SHAPE))
-            if bracket in line or percent in line or unsure in b"".join(tails) or not self.tails.isdisjoint(tails):
+        for line, tails in zip(BytesIO(text), map(self.TAIL.findall, BytesIO(shape))):
+            if tails and (unsure in b"".join(tails) or not self.tails.isdisjoint(tails)):
                 kept.append(line)
-        return b"\n".join(kept)
+        return b"".join(kept)
 
 
 # ======================================================================================
@@ -1372,7 +1383,7 @@ class Folder:
     def _summarize(self, name: str) -> Summary:
         data = self.read(name)
         text = decode(data)
-        is_suspect = "\ufffd" in text or "\0" in text
+        is_suspect = "\ufffd" in text or 0 in data
         is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
         if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
             self.garbled[name] = line

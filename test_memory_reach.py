@@ -1718,7 +1718,7 @@ class Faults(Case):
 
 
 APPENDER = """
-import itertools, os, random, sys, time
+import os, random, sys, time
 print("ready", flush=True)
 number = 0
 while not os.path.exists(sys.argv[1] + ".stop"):
@@ -1730,7 +1730,7 @@ while not os.path.exists(sys.argv[1] + ".stop"):
         time.sleep(random.choice([0, 0, 0.003]))
         index.write(f"- appended {number}.\\n")
     number += 1
-    time.sleep(random.choice([0, 0.001, 0.02]))
+    time.sleep(random.choice([0, 0.001, random.uniform(0, float(sys.argv[2]))]))
 print(number)
 """
 
@@ -1839,35 +1839,35 @@ class ConcurrentWrites(Case):
                 release.join()
 
     def race(self, folder):
-        """Apply and undo in turn while another process appends. Return how many runs changed the index."""
-        command = [sys.executable, "-c", APPENDER, folder / INDEX]
+        """Apply and undo in turn while another process appends. Return how many lines it wrote."""
+        started = time.monotonic()
+        self.apply(folder)
+        longest_pause = 2 * (time.monotonic() - started)  # so that some runs get through, however slow the machine
+        command = [sys.executable, "-c", APPENDER, folder / INDEX, str(longest_pause)]
         changes = 0
+        wanted = rounds(30, 500)
         with subprocess.Popen(command, stdout=subprocess.PIPE) as appender:
             try:
                 appender.stdout.readline()
-                for flags in [[], ["--undo"]] * rounds(25, 500):
+                for flags in [[], ["--undo"]] * 50 * wanted:
                     for result in self.report("archive", folder, "--apply", *flags)["folders"]:
                         changes += sum(it["file"].endswith(INDEX) and it["changed"] for it in result["changes"])
+                    if changes == wanted:
+                        break
             finally:
                 write(folder, {INDEX + ".stop": ""})
             written = int(appender.stdout.read())
-        kept = sorted(map(int, re.findall(r"appended (\d+)\.", text_of(folder / INDEX))))
-        self.assertGreater(written, 10)
-        self.assertEqual(kept, list(range(written)))
-        return changes
+        self.assertEqual(changes, wanted)  # a run that refuses loses nothing, and proves nothing
+        return written
 
     @unittest.skipIf(sys.platform == "darwin", "needs a way to hold other writers off")
     def test_no_appended_line_is_lost(self):
         self.enter(mock.patch.object(memory_reach, "SETTLE", 0.02))
         for folder in self.folder(ONE_BURIED), self.hard_linked():
-            changes = 0
-            for _ in range(20):  # a refusal loses nothing and proves nothing, so go on until enough runs wrote
-                write(folder, {INDEX: ONE_BURIED[INDEX]})
-                (folder / f"{INDEX}.stop").unlink(missing_ok=True)
-                changes += self.race(folder)
-                if changes >= 10:
-                    break
-            self.assertGreaterEqual(changes, 10)
+            written = self.race(folder)
+            kept = sorted(map(int, re.findall(r"appended (\d+)\.", text_of(folder / INDEX))))
+            self.assertGreater(written, 10)
+            self.assertEqual(kept, list(range(written)))
 
     def test_eight_runs_at_once_leave_one_pointer(self):
         folder = self.folder(ONE_BURIED)
@@ -2649,7 +2649,7 @@ PURE_MODULES = {
 }
 ALLOWED_ANYWHERE = {
     "contextlib": {"ExitStack", "contextmanager", "suppress"},
-    "io": {"TextIOWrapper"},
+    "io": {"BytesIO", "TextIOWrapper"},
     "os": {"DirEntry", "PathLike", "environ", "fsdecode", "fsencode", "fspath", "name", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
     | {"get_exec_path", "get_terminal_size"},
