@@ -792,37 +792,41 @@ def summarize(text: str) -> Summary:
 # ======================================================================================
 
 # The grammar. `Catalog.scan` applies these in order, and nothing reaches over a line end.
+# Latin, Greek and Cyrillic put spaces between words. A letter of any other script may touch a name.
+SPACED = r"0-9A-Za-z_\xc0-\u052f\u1e00-\u1eff"
 URL_CHARACTER = r"[\w\u0300-\u036f!#$%&*+,\-./:;=?@\\^{}~]"
 URL = re.compile(rf"://(?:{URL_CHARACTER}|[(\[]{URL_CHARACTER}*[)\]]?)*")  # a bracket that it did not open ends it
 WIKILINK = re.compile(r"\[\[([^][\n]{1,1000})\]\]")  # [[stem#heading|alias]]
+NAME_START = rf"(?<![-{SPACED}])"
 LINK_TARGET = re.compile(r"""(?x)
-    \]\( [ ]* <?                        # as in [text](<my note.md#why> "title")
-    ( [^][()<>\n"'`:*]*? \.[mM][dD] )   # all of this is one name, spaces and all
+    \]\( [ ]* <?                            # as in [text](<my note.md#why> "title")
+    ( [^][()<>\n"'`:*]*? \.[mM][dD] )       # all of this is one name, spaces and all
     (?= [)>\#:\s] )
 """)
 MARKUP = ("**", "~~", "-->", "->", "<--", "<-")  # bold, struck out, and arrows
-STAR_EMPHASIS = re.compile(
-    r"\*(?<![\w*/]\*)([^\s*.](?:[^*\n]*[^\s*])?)\*"
-)  # *a phrase*, but not the globs in *.md or a_*
-UNDERSCORE_EMPHASIS = re.compile(r"""(?x)
-    _ (?<![\w`/]_) _{0,2} (?=[^\s_])    # as in _see a_note.md_
+STAR_EMPHASIS = re.compile(rf"""(?x)
+    \* (?<! [{SPACED}*/] \* )               # as in *see a.md*, but not the globs a_* or sub/*
+    ( [^\s*.] (?: [^*\n]* [^\s*] )? )       # nor *.md
+    \*
+""")
+UNDERSCORE_EMPHASIS = re.compile(rf"""(?x)
+    _ (?<! [{SPACED}`/] _ ) _?_? (?=[^\s_]) # as in _see a_note.md_
     (   (?: [^_`\n]
-          | `[^`\n]*`                   # underscores in code
-          | (?<=[^\W_]) _+ (?=[^\W_])   # or inside a word do not close it
+          | `[^`\n]*`                       # underscores in code
+          | (?<=[^\W_]) _+ (?=[^\W_])       # or inside a word need not close it
         )+
     )
-    _{1,3} (?! \w | \.\w )              # and _a_.md is a file name
+    __?_? (?! [{SPACED}] | \.\w )           # and _a_.md is a file name
 """)
+SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")  # a word without one names nothing
 # Letters with their accents, joints, and what paths, anchors and globs are made of.
 WORD = re.compile(r"[-\w\u0300-\u036f\u0900-\u0963\u0966-\u0e4e./\\%~*?{}#]+")
-JOINT = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
-SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")
-BREAK_IN_WORD = r"""(?x)
-      [^\0-\x7f\xc0-\u052f\u1e00-\u1eff]+   # not Latin, Greek or Cyrillic: a script that may touch a name
+BREAK_IN_WORD = rf"""(?x)
+      [^\0-\x7f{SPACED}]+                   # another script
     | (?<=\.md) (?: / | -- )                # a.md/b.md
     | \.\.\.                                # see...a.md
 """
-NAME_START = r"(?<![-0-9A-Za-z_\xc0-\u052f\u1e00-\u1eff])"  # not in the middle of a word of those three
+JOINT = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
 
 Fits = tuple[str, ...]  # the files that fit a name best; more than one is a tie
 MAX_TIE = 3  # enough of them to show a person
@@ -903,6 +907,13 @@ def without_markup(text: str) -> str:
     return UNDERSCORE_EMPHASIS.sub(lambda phrase: f" {phrase[1]} ", text)
 
 
+def words_of(prose: str) -> set[str]:
+    """The words that may be names. Most of any text is plain letters, which are quickly ruled out."""
+    with_punctuation = filterfalse(str.isalnum, prose.split())
+    with_sign = filter(SIGN_OF_NAME.search, with_punctuation)
+    return set(WORD.findall(" ".join(with_sign)))
+
+
 def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
     """Each way to write a name that is not plain ASCII, caseless, and what stands for a space in it."""
     spellings = {}
@@ -974,8 +985,7 @@ class Catalog:
         text = self._escape_odd_names(text)
         targets = set(LINK_TARGET.findall(text))
         prose = without_markup(LINK_TARGET.sub(" ", text))
-        likely = filter(SIGN_OF_NAME.search, filterfalse(str.isalnum, prose.split()))
-        words = set(WORD.findall(" ".join(likely))) - wikilinks
+        words = words_of(prose) - wikilinks
 
         found = [self.find_wikilink(link, directory) for link in wikilinks]
         found += [self.find_written(target, directory) for target in targets]
@@ -1246,8 +1256,9 @@ def upwards(path: str) -> Iterator[str]:
 def dangling_link(path: str) -> str | None:
     """The symlink, at the path's end or on the way there, whose target is missing."""
     deepest = next(filter(os.path.lexists, upwards(path)), path)
-    if os.path.islink(deepest) and file_type(deepest, follow_symlinks=True) is None:
-        return deepest
+    with suppress(OSError):  # a target that we may not look at is not missing
+        if os.path.islink(deepest) and file_type(deepest, follow_symlinks=True) is None:
+            return deepest
     return None
 
 
@@ -1383,7 +1394,7 @@ class Folder:
     def _summarize(self, name: str) -> Summary:
         data = self.read(name)
         text = decode(data)
-        is_suspect = "\ufffd" in text or 0 in data
+        is_suspect = "\ufffd" in text or b"\0" in data
         is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
         if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
             self.garbled[name] = line
@@ -1402,7 +1413,7 @@ class Folder:
         we_have_a_slug = any(parent_name(os.path.dirname(path)) == "projects" for path in self.spellings)
         if we_have_a_slug and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
             return False
-        if written.startswith("//"):  # on Windows, a look at such a path would ask another machine
+        if written.startswith("//") or "\\" in written:  # on Windows, a look at such a path would ask another machine
             return True
         path = os.path.join(self.place.path, expand_home(to_disk(written)))
         return not os.path.isdir(path) or same_place(path, self.place.path)
@@ -1470,7 +1481,8 @@ ARCHIVE_ADVICE = (
 EARLIER_HEADER_LINES = (
     f"Notes that the loaded part of {INDEX} does not name. This file is regenerated, so edit the notes instead.",
 )
-ENTRY = r"- `([^`]+\.[mM][dD])`(?::|$)"  # - `a.md`: its description
+# As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
+ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
 CONFLICT_MARKER = r"(?:<{7}|\|{7}|>{7})(?: .*)?"
 
 # Spelled out, because what Python knows of a character depends on its version.
@@ -1856,7 +1868,7 @@ INDEX_LINK = r"""(?x)
     | ^ \[ [^][]+ \]: (?P<definition> .* )                              # [label]: target
 """
 LINK_PATH = r"""(?ix) \s* <? ( [^\s:<>"] [^:<>"]*? \.md ) (?: $ | [>\#] | \s+ (?: ["'(] | $ ) )"""  # <a b.md#why> "t"
-OUTSIDE = r"/|~/|\.\./|\$"  # how a path starts that is not inside the folder
+OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
 ENTRY_LEAD = r"(?:<\w+>|\[[xX]\]|[\W\d_\u2139])*"  # tags, a ticked box, marks, numbers and emoji
 
 
@@ -2809,6 +2821,11 @@ class Project(NamedTuple):
     checkout: str  # the top of the git checkout around that
     root: str  # of the main checkout, if that one is a linked worktree
 
+    @property
+    def possible_starts(self) -> list[str]:
+        """Each may have settings of its own."""
+        return list(dict.fromkeys([self.start, self.checkout, self.root]))
+
 
 class Matches(NamedTuple):
     """The directories that have one slug."""
@@ -3071,7 +3088,7 @@ class Settings:
         variable = Setting(os.environ.get(DISABLE_MEMORY), "the environment")
         for block in self._values("env", dict, files):
             if DISABLE_MEMORY in block.value:
-                variable = Setting(block.value[DISABLE_MEMORY], block.file)
+                variable = Setting(block.value[DISABLE_MEMORY], unbroken(block.file))
                 break
         word = str(variable.value).strip().lower()
         if word in ("1", "true", "yes", "on"):
@@ -3129,9 +3146,13 @@ def stranded_by(rules: Rules, folder: str) -> tuple[Finding, ...]:
     return stranded(rules.switched_off)
 
 
+def holds_any(path: str, *names: str) -> bool:
+    """A dangling symlink counts, so that it gets reported."""
+    return any(os.path.lexists(os.path.join(path, name)) for name in names)
+
+
 def holds_index(path: str) -> bool:
-    """An index that is a dangling symlink counts, so that it gets reported."""
-    return os.path.lexists(os.path.join(path, INDEX))
+    return holds_any(path, INDEX)
 
 
 def holds_memory(path: str) -> bool:
@@ -3149,10 +3170,11 @@ def holds_memory(path: str) -> bool:
 
 def looks_like_memory(path: str) -> bool:
     """Whether a directory without an index is a memory folder that has lost it, and not a project's."""
-    if any(os.path.exists(os.path.join(path, name)) for name in (".git", ".claude")):
+    if holds_any(path, ARCHIVE, BACKUPS):
+        return True
+    if holds_any(path, ".git", ".claude"):
         return False
-    has_our_files = any(os.path.exists(os.path.join(path, name)) for name in (ARCHIVE, BACKUPS))
-    return has_our_files or os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
+    return os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
 
 
 def stands_for_its_memory(path: str) -> bool:
@@ -3160,13 +3182,13 @@ def stands_for_its_memory(path: str) -> bool:
     if not os.path.isdir(path) or holds_index(path) or looks_like_memory(path):
         return False
     project = locate_project(path)
-    if project.start == project.checkout:
+    if project.start == project.checkout or holds_any(path, ".claude"):
         return True
     return not any(is_markdown(name) or name == "memory" for name in os.listdir(path))
 
 
 def distinct(places: Iterable[Place]) -> list[Place]:
-    """Each real folder once. The mention that knows its project wins, and then the one that doubts it least."""
+    """Each real folder once. Of its mentions, one that knows the project wins, and then the fewest findings."""
     mentions = group_by(lambda place: os.path.realpath(place.path), places)
     return [min(same, key=lambda place: (place.project is None, len(place.findings))) for same in mentions.values()]
 
@@ -3190,18 +3212,15 @@ class Finder:
         """A project's folder: the one used from this directory or, if that has no index, from its root."""
         project = locate_project(directory)
         places = []
-        for start in dict.fromkeys(project):
+        for start in project.possible_starts:
             rules = self.settings.rules_for(start, project.root)
-            places.append(
-                Place(self._folder_used(project, directory, rules), project.root, stranded(rules.switched_off))
-            )
+            folder = self._folder_used(project, directory, rules)
+            places.append(Place(folder, project.root, stranded(rules.switched_off)))
         chosen = next((place for place in places if holds_index(place.path)), places[0])
         for place in places:
             if place.path != chosen.path:
-                elsewhere = f"conversations that start elsewhere in this project use {place.path}"
-                self._warnings.append(
-                    Problem(chosen.path, f"{elsewhere}; set autoMemoryDirectory in settings.local.json")
-                )
+                fact = f"conversations that start elsewhere in this project use {place.path}"
+                self._warnings.append(Problem(chosen.path, f"{fact}; set autoMemoryDirectory in settings.local.json"))
         return chosen
 
     def everything(self, directory: str | None) -> list[Place]:
@@ -3233,15 +3252,13 @@ class Finder:
         """The folder that a person means by a path: that folder, an index's, or a project's."""
         path = os.path.abspath(os.path.expanduser(argument))
         if os.path.basename(path) == INDEX and not os.path.isdir(path):
-            path = os.path.dirname(path)
-        elif stands_for_its_memory(path):
-            place = self.current(path)
-            if holds_memory(place.path):
-                return place
-        slug_directory, name = os.path.split(path)
-        if name == "memory" and same_place(os.path.dirname(slug_directory), self.projects):
-            return self._identify(path, self.slugs.find(os.path.basename(slug_directory)))
-        return Place(path)
+            return self._at(os.path.dirname(path))
+        with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
+            if stands_for_its_memory(path):
+                place = self.current(path)
+                if holds_memory(place.path):
+                    return place
+        return self._at(path)
 
     def searched(self) -> str:
         """Where `everything` looks, for the case that it finds nothing."""
@@ -3249,14 +3266,18 @@ class Finder:
         subagents = os.path.join(self.config, "agent-memory", "*")
         return f"{defaults}, {subagents}, or where the projects' settings and .claude directories lead"
 
+    def _at(self, folder: str) -> Place:
+        slug_directory, name = os.path.split(folder)
+        if name == "memory" and same_place(os.path.dirname(slug_directory), self.projects):
+            return self._identify(folder, self.slugs.find(os.path.basename(slug_directory)))
+        return Place(folder)
+
     def _folder_used(self, project: Project, directory: str, rules: Rules) -> str:
         if rules.moved:
             return str(rules.moved.value)
         folders = self._named_default() or self._slug_defaults(project, directory)
         if len(folders) > 1 and len(slug_of(project.root)) > MAX_SLUG:
-            raise ReachError(
-                f"this project's long path fits {folders[0]} and {folders[1]}; name the folder, or use --all"
-            )
+            raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
         return next(filter(holds_index, folders), folders[0])
 
     def _named_default(self) -> list[str]:
@@ -3314,7 +3335,7 @@ class Finder:
 
     def _places_beside(self, project: Project) -> Iterator[Place]:
         """A project's folders other than its default one."""
-        for start in dict.fromkeys(project):
+        for start in project.possible_starts:
             rules = self.settings.rules_for(start, project.root)
             yield from self._places_under(rules, os.path.join(start, ".claude"), start)
 
@@ -3355,13 +3376,18 @@ def require_index(place: Place) -> None:
         raise ReachError(f"this is a file; give the folder that holds {INDEX}")
     if place.discovered or file_type(os.path.join(path, INDEX)):
         return
-    if not looks_like_memory(path):
-        meant = Finder().current(path).path
-        for other in os.path.join(path, "memory"), meant:
-            if holds_index(other):
-                raise ReachError(f"no {INDEX} here; this project's memory folder is {other}")
+    if looks_like_memory(path):
+        raise ReachError(f"no {INDEX} here, so any notes are stranded; create it, or run `check --all` to find folders")
+    meant = Finder().current(path).path
+    for other in os.path.join(path, "memory"), meant:
+        if holds_index(other):
+            raise ReachError(f"no {INDEX} here; this project's memory folder is {other}")
+    if holds_any(path, ".git", ".claude"):
         raise ReachError(f"no {INDEX} here; this project's memory folder would be {meant}, which has none yet")
-    raise ReachError(f"no {INDEX} here, so any notes are stranded; create it, or run `check --all` to find folders")
+    raise ReachError(
+        f"no {INDEX} here; if this is a project, its memory folder would be {meant}, which has none yet; "
+        f"if it is a memory folder, its notes are stranded until you create {INDEX}"
+    )
 
 
 # ======================================================================================
@@ -4263,11 +4289,14 @@ NEVER_LOADED_ROWS = 3  # the table keeps room for these, though none of their no
 MIN_TABLE_ROWS = 5
 MIN_TROUBLE_WIDTH = 22
 MAX_SLUG_LABEL = 30
-TROUBLE_BY_CODE: dict[Code, str] = {  # the gravest first
+# What the table says for each finding, the gravest first. The first four keep notes from loading.
+CAUSE_BY_CODE: dict[Code, str] = {
     "no-project": "project not found",
     "stranded": "never loaded",
     "merge-conflict": "merge conflict",
     "past-cut": "index too long",
+}
+FLAW_BY_CODE: dict[Code, str] = {
     "hidden-entry": "hidden entries",
     "stale-archive": "stale archive",
     "dead-link": "dead links",
@@ -4300,15 +4329,12 @@ def folder_label(audit: Audit) -> str:
 def troubles_of(audit: Audit) -> list[str]:
     """What is wrong with a folder: first why it loses notes, then the rest."""
     codes = {finding.code for finding in audit.findings}
-    causes = [
-        code for code in TROUBLE_BY_CODE if code in codes and code in (*NEVER_LOADED, "merge-conflict", "past-cut")
-    ]
-    troubles = [TROUBLE_BY_CODE[code] for code in causes]
+    troubles = [cause for code, cause in CAUSE_BY_CODE.items() if code in codes]
     if not audit.has_index:
         troubles.insert(0, f"no {INDEX}")
     elif len(audit.buried) > len(audit.named_past_cut):
         troubles.append("notes not indexed")
-    return troubles + [trouble for code, trouble in TROUBLE_BY_CODE.items() if code in codes and code not in causes]
+    return troubles + [flaw for code, flaw in FLAW_BY_CODE.items() if code in codes]
 
 
 def join_within(phrases: list[str], width: int) -> str:
@@ -4354,10 +4380,8 @@ def choose_rows(audits: Sequence[Audit], room: int) -> list[Audit]:
 
 def print_table(out: Screen, audits: Sequence[Audit], room: int) -> None:
     rows = choose_rows(audits, room)
-    widths_left = [SCREEN_WIDTH - len(table_row("", "", "", folder_label(audit), 0)) for audit in rows]
-    width = min((left for left in widths_left if left >= MIN_TROUBLE_WIDTH), default=MIN_TROUBLE_WIDTH)
-    if min(widths_left, default=0) < MIN_TROUBLE_WIDTH:
-        width = MIN_TROUBLE_WIDTH
+    longest_row = max((len(table_row("", "", "", folder_label(audit), 0)) for audit in rows), default=0)
+    width = max(SCREEN_WIDTH - longest_row, MIN_TROUBLE_WIDTH)
     troubles = [join_within(troubles_of(audit), width) or "nothing" for audit in rows]
     width = max(map(len, ["what is wrong", *troubles]))
     out.line(table_row("buried", "notes", "what is wrong", "project", width), "bold")
@@ -4496,9 +4520,7 @@ def print_plan(out: Screen, archived: Archived) -> None:
         out.prose(f"  carried over to its end: {counted(details.carried, 'line')} that someone else added")
     if details.removed:
         lines = counted(details.removed, "line")
-        out.prose(
-            f"  removed from it: {lines} that someone else added, kept in a backup that is never pruned", "yellow"
-        )
+        out.prose(f"  removed from it: {lines} that someone else added; a backup that is never pruned keeps them")
     out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
 
 
@@ -4513,12 +4535,10 @@ def print_archived(out: Screen, archived: Archived) -> None:
         return
     if has_work(archived):
         print_plan(out, archived)
-    for number in archived.details.leftovers:
-        out.prose(
-            f"  {INDEX}:{number} still leads to the archive; that line is not ours, so delete it yourself", "yellow"
-        )
+    for number, text in archived.details.leftovers.items():
+        out.prose(f"  {INDEX}:{number} still leads to the archive; that line is yours, so delete it yourself", "yellow")
         if out.show:
-            out.line(f"    {archived.details.leftovers[number]:.200}")
+            out.line(f"    {text:.200}")
 
 
 def print_archive_totals(out: Screen, options: Options, folders: Sequence[Archived]) -> None:
@@ -4581,6 +4601,14 @@ def route_json(route: Route | None) -> dict[str, Any]:
     return route._asdict()
 
 
+def finding_json(finding: Finding) -> dict[str, Any]:
+    return {"code": finding.code, "file": finding.file, "line": finding.line, "message": finding.message}
+
+
+def outcome_json(outcome: Outcome) -> dict[str, Any]:
+    return {"file": outcome.file, "backup": outcome.backup, "state": outcome.state, "changed": outcome.changed}
+
+
 def checked_json(checked: Checked) -> dict[str, Any]:
     audit = checked.audit
     report: dict[str, Any] = {
@@ -4590,9 +4618,7 @@ def checked_json(checked: Checked) -> dict[str, Any]:
         "index": audit.index_size._asdict(),
         "counts": audit.counts._asdict(),
         "notes": {name: route_json(route) for name, route in audit.notes.items()},
-        "findings": [
-            {"code": it.code, "file": it.file, "line": it.line, "message": it.message} for it in audit.findings
-        ],
+        "findings": [finding_json(finding) for finding in audit.findings],
     }
     if audit.subagent:
         report["kind"] = "subagent"
@@ -4613,15 +4639,18 @@ def listing_json(checked: CheckedListing) -> dict[str, Any]:
 
 
 def archived_json(archived: Archived) -> dict[str, Any]:
-    changes = [
-        {"file": it.file, "backup": it.backup, "state": it.state, "changed": it.changed} for it in archived.changes
-    ]
+    lines_past_cut = None
+    if archived.after:
+        lines_past_cut = archived.after.lines_past_cut
     return {
         "path": archived.path,
         "listed": archived.listed,
         "beyond_before": archived.beyond_before,
         "beyond_after": archived.beyond_after,
-        "changes": changes,
+        "changes": [outcome_json(outcome) for outcome in archived.changes],
+        "lines_past_cut": lines_past_cut,
+        "removed_lines": archived.details.removed,
+        "leftover_lines": list(archived.details.leftovers),
     }
 
 

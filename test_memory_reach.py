@@ -410,6 +410,8 @@ class Pointers(Case):
             "_see ship_it.md_",
             "_ship_it.md has `the_` rest_",
             "__see ship_it__",
+            "見て*ship_it.md*です",
+            "見て_ship_it.md_です",
             # Arrows and punctuation
             "ship_it.md->next",
             "ship_it-->next",
@@ -1119,6 +1121,7 @@ class PointerLine(Case):
                 for _ in range(2):
                     told = self.cli("archive", folder, "--undo", "--apply", code=0).out
                     self.assertIn("MEMORY.md:2 still leads to the archive", told)
+                self.assertEqual(self.apply(folder, "--undo")["leftover_lines"], [2])
                 self.assertEqual(users_files(folder), {INDEX: index.encode(), "lost.md": b""})
 
     def test_text_appended_to_our_unfinished_line_is_kept(self):
@@ -1169,6 +1172,7 @@ class OthersLines(Case):
             (HEADER_0_1_0 + self.THEIRS + entry + self.THEIRS, self.THEIRS),
             (HEADER + entry + "- [a](a.md) moved here\r\n- `run.sh`: x", "- [a](a.md) moved here\n- `run.sh`: x\n"),
             (HEADER + entry + "Heading\n=======\n```\nx\n```\n", "Heading\n=======\n```\nx\n```\n"),
+            (HEADER + entry + f"- `a.md`: {'x' * 150}", f"- `a.md`: {'x' * 150}\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
             ((HEADER + entry).encode() + b"caf\xe9\n", b"caf\xe9\n"),
         ]:
@@ -1189,6 +1193,7 @@ class OthersLines(Case):
     def test_undo_says_that_it_removes_them_and_keeps_them_for_good(self):
         folder = self.archived()
         append(folder / ARCHIVE, self.THEIRS)
+        self.assertEqual(self.report("archive", folder, "--undo")["folders"][0]["removed_lines"], 1)
         self.assertIn("removed from it: 1 line", self.cli("archive", folder, "--undo", "--apply", code=0).out)
         self.churn(folder)
         self.assertIn(self.THEIRS, text_of(folder / BACKUPS / "memory-archive-index.md.000001.kept"))
@@ -1264,6 +1269,7 @@ class ApplyAndUndo(Case):
         self.assertIn(news, self.cli("archive", folder, "--apply", code=0).out)
         told = self.cli("archive", folder, code=0).out
         self.assertIn("nothing to do", told)
+        self.assertEqual(self.apply(folder)["lines_past_cut"], 5)
         self.assertIn(news, told.splitlines()[-1])
 
     def test_a_second_run_changes_nothing(self):
