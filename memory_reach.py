@@ -744,9 +744,7 @@ def unescape(escape: re.Match[str]) -> str:
 
 def scalar(value: str) -> str:
     """A field's value on one line. Anything short of clean quoting is kept whole."""
-    value = value.strip()
-    if "\n" in value or "\t" in value or "  " in value:
-        value = " ".join(value.split())
+    value = " ".join(value.split())
     if not value.startswith((">", "|", "'", '"')):
         return value
     if quoted := re.fullmatch(SINGLE_QUOTED, value):

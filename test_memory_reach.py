@@ -951,6 +951,7 @@ class ArchiveText(Case):
             ('"One" and "two"', '"One" and "two"'),
             (">-\n  folded\n\n  type: text\ntype: user", "folded type: text"),
             ("goes\n  on", "goes on"),
+            ("no\xa0break", "no break"),
             ('""', "Body"),
             ("a\x1b[0m\u202eb", "a [0m b"),
             ("<!-- ``` -->", "&lt;!-- ''' --&gt;"),
