@@ -3121,6 +3121,8 @@ class Settings:
 # Finding folders, part 3: which folder is whose
 # ======================================================================================
 
+DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
+PROJECT_MARKS = (".git", ".claude")
 NO_PROJECT = Finding(
     "no-project",
     INDEX,
@@ -3170,7 +3172,7 @@ def looks_like_memory(path: str) -> bool:
     """Whether a directory without an index is a memory folder that has lost it, and not a project's."""
     if holds_any(path, ARCHIVE, BACKUPS):
         return True
-    if holds_any(path, ".git", ".claude"):
+    if holds_any(path, *PROJECT_MARKS):
         return False
     return os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
 
@@ -3240,7 +3242,7 @@ class Finder:
         if everywhere:
             return self.everything(directory)
         if directory is None:
-            raise ReachError("the current directory has been deleted; change to another, name a folder, or use --all")
+            raise ReachError(DELETED_DIRECTORY)
         place = self.current(directory)
         if holds_memory(place.path):
             return [place]
@@ -3248,7 +3250,10 @@ class Finder:
 
     def named(self, argument: str) -> Place:
         """The folder that a person means by a path: that folder, an index's, or a project's."""
-        path = os.path.abspath(os.path.expanduser(argument))
+        try:
+            path = os.path.abspath(os.path.expanduser(argument))
+        except FileNotFoundError as error:
+            raise ReachError(DELETED_DIRECTORY) from error
         if os.path.basename(path) == INDEX and not os.path.isdir(path):
             return self._at(os.path.dirname(path))
         with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
@@ -3380,7 +3385,7 @@ def require_index(place: Place) -> None:
     for other in os.path.join(path, "memory"), meant:
         if holds_index(other):
             raise ReachError(f"no {INDEX} here; this project's memory folder is {other}")
-    if holds_any(path, ".git", ".claude"):
+    if holds_any(path, *PROJECT_MARKS):
         raise ReachError(f"no {INDEX} here; this project's memory folder would be {meant}, which has none yet")
     raise ReachError(
         f"no {INDEX} here; if this is a project, its memory folder would be {meant}, which has none yet; "
@@ -4932,11 +4937,18 @@ def visit(place: Place, options: Options) -> Results:
     return results
 
 
+def is_project_without_memory(place: Place) -> bool:
+    """Whether `Finder.named` was given a project's directory, and had no memory folder to put in its place."""
+    return place.project is None and not holds_index(place.path) and holds_any(place.path, *PROJECT_MARKS)
+
+
 def find_places(finder: Finder, options: Options) -> list[Place]:
     """The folders to work on. Only for a hook is it no error that there is none."""
     places = [finder.named(argument) for argument in options.folders]
+    if options.hook:
+        places = [place for place in places if not is_project_without_memory(place)]
     directory = working_directory()
-    if options.all or not places:
+    if options.all or not options.folders:
         if options.hook:
             directory = hook_directory()
         places += finder.search(directory, everywhere=options.all)

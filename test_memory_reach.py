@@ -1489,11 +1489,11 @@ class LinksAndModes(Case):
         self.assert_refused("second name", "archive", folder, "--apply", "--force")
 
     def test_a_backup_folder_that_is_none_is_refused(self):
-        for link in LINKS:
+        self.assert_refused("not a folder", "archive", self.folder({**ONE_BURIED, BACKUPS: "a file"}), "--apply")
+        if os.symlink in LINKS:
             folder = self.folder(ONE_BURIED)
-            elsewhere = self.folder({".memory-reach-temporary": "not ours to clear"})
-            link({os.link: elsewhere / ".memory-reach-temporary", os.symlink: elsewhere}[link], folder / BACKUPS)
-            self.assert_refused("symlink or not a folder", "archive", folder, "--apply")
+            (folder / BACKUPS).symlink_to(self.folder({".memory-reach-temporary": "not ours to clear"}))
+            self.assert_refused("is a symlink", "archive", folder, "--apply")
 
     def test_what_is_read_only_is_refused(self):
         names = [INDEX]
@@ -1619,7 +1619,8 @@ class Faults(Case):
         for name in INDEX, ARCHIVE:
             change = changes.get(name, {"changed": False, "state": "unchanged"})
             self.assertEqual(change["changed"], now[name] != old[name])
-            self.assertIn(change["state"], ("failed", {True: "confirmed", False: "unchanged"}[change["changed"]]))
+            if change["state"] != "failed":
+                self.assertIn((change["state"], change["changed"]), [("confirmed", True), ("unchanged", False)])
             self.assertTrue(report["errors"] or change["state"] == "confirmed")
 
     def test_a_failure_at_every_call(self):
@@ -1632,7 +1633,7 @@ class Faults(Case):
                 with wire.armed():
                     run = self.cli(*args, "--json")
                 report = json.loads(run.out)
-                self.assertEqual(run.code, {True: 2, False: 0}[bool(report["errors"])])
+                self.assertIn((run.code, bool(report["errors"])), [(0, False), (2, True)])
                 return wire.tripped, report
 
             self.at_every_call(attempt)
@@ -1940,7 +1941,8 @@ class TheCurrentProject(FolderCase):
     def test_it_is_the_main_git_root(self):
         project, worktree = self.repository()
         copy = write(self.root / "copy", contents(worktree))
-        for start, owner in (project / "src", project), (worktree / "src", project), (copy, copy), (self.home,) * 2:
+        owners = {project / "src": project, worktree / "src": project, copy: copy, self.home: self.home}
+        for start, owner in owners.items():
             memory = write(self.memory_of(owner), ONE_BURIED)
             self.assertEqual(self.chosen(start), memory)
             self.assertEqual(self.report("archive", code=0)["folders"][0]["path"], str(memory))
@@ -1960,6 +1962,17 @@ class TheCurrentProject(FolderCase):
         memory = write(self.memory_of(self.root / "café"), HEALTHY)
         self.assertEqual(self.chosen(write(self.root / "cafe\u0301", {})), memory)
         self.assertEqual(self.found(), {memory: []})
+
+    @posix_only
+    def test_on_a_simulated_macos_nfc_comes_first_and_case_does_not_count(self):
+        self.enter(mock.patch("sys.platform", "darwin"))
+        project = write(self.root / "Cafe\u0301", {})
+        self.assert_refused(str(self.memory_of(self.root / "Café")), "check", project)
+        memory = write(self.memory_of(self.root / "Café"), ONE_BURIED)
+        self.apply(project)
+        self.apply(project, "--undo")
+        self.assertEqual(users_files(memory), contents(self.folder(ONE_BURIED)))
+        self.assertEqual(self.audit(write(self.memory_of(self.root / "HOME"), HEALTHY))["project"], str(self.home))
 
     def test_a_long_slug_is_matched_by_its_start(self):
         length = 200
@@ -2010,6 +2023,7 @@ class TheCurrentProject(FolderCase):
         else:
             os.chdir(write(self.root / "removed", {}))
             os.rmdir(self.root / "removed")
+            self.assertIn("has been deleted", self.cli("check", ".", code=2).err)
         self.assertEqual(self.found(), {memory: []})
         self.cli("check", memory, code=0)
         self.assertIn("has been deleted", self.cli("check", code=2).err)
@@ -2081,8 +2095,8 @@ class Settings(FolderCase):
         for environment, settings, loads in SWITCHES:
             with self.subTest(environment, settings=settings), mock.patch.dict(os.environ, environment):
                 self.settings(self.home, **settings)
-                self.assertEqual(self.found(), {memory: {True: [], False: ["stranded"]}[loads]})
-                self.assertEqual(self.findings() == [], loads)
+                self.assertEqual("stranded" not in self.found()[memory], loads)
+                self.assertEqual(("stranded", INDEX, None) not in self.findings(), loads)
 
 
 class EveryFolder(FolderCase):
@@ -2453,6 +2467,7 @@ class Hooks(Case):
 
     def test_silence_where_there_is_nothing_to_say(self):
         self.assertIsNone(self.hook("check"))
+        self.assertIsNone(self.hook("check", write(self.root / "project", {".git/HEAD": "", "README.md": ""})))
         for files in {}, {**HEALTHY, "a.md": "b.md", "b.md": ""}:
             memory = write(self.memory_of(self.root), files)
             self.assertIsNone(self.hook("archive", "--apply"))
