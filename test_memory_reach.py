@@ -159,7 +159,7 @@ class Case(unittest.TestCase):
         self.config = self.home / ".claude"
         self.numbers = itertools.count()
         self.managed = self.root / "managed"
-        ignored = ("CLAUDE", "NO_COLOR", "COLUMNS", "PYTHONUTF8", "PYTHONIOENCODING", "GIT_")
+        ignored = ("CLAUDE", "NO_COLOR", "COLUMNS", "PYTHONUTF8", "PYTHONIOENCODING", "PYTHONUNBUFFERED", "GIT_")
         kept = {key: value for key, value in os.environ.items() if not key.startswith(ignored)}
         scratch = {"HOME": str(self.home), "USERPROFILE": str(self.home), "TERM": "xterm"}
         self.enter(mock.patch.dict(os.environ, {**kept, **scratch}, clear=True))
@@ -1687,6 +1687,12 @@ class Faults(Case):
             self.assertRegex(self.cli("archive", folder, "--apply", code=2).err, "not read back.*MEMORY.md was not")
         self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX])
 
+    def test_backups_are_hidden_from_git_even_if_the_run_then_fails(self):
+        folder = self.folder(ONE_BURIED)
+        with mock.patch.object(memory_reach.Writer, "_write", side_effect=OSError):
+            self.cli("archive", folder, "--apply", code=2)
+        self.assertEqual(set(contents(folder / BACKUPS)), {".gitignore", "MEMORY.md.000001.bak"})
+
     def test_an_os_error_names_its_file_and_gives_advice_that_fits(self):
         for code, advice in (errno.ENOSPC, "free some space"), (errno.EIO, "check the disk"):
             folder = self.folder({**ONE_BURIED, f"{BACKUPS}/.gitignore": "*"})
@@ -1776,6 +1782,23 @@ class ConcurrentWrites(Case):
                 self.assertRegex(self.cli("archive", folder, "--apply", code=2).err, "run again.*MEMORY.md was not")
             self.assertEqual(text_of(folder / INDEX), "the editor's")
 
+    def test_an_edit_just_after_the_plan_stops_every_write(self):
+        folder = self.folder(ONE_BURIED)
+        with mock.patch.object(memory_reach, "validate", lambda *_: append(folder / INDEX, "- new\n")):
+            self.assertIn("since the plan was made", self.cli("archive", folder, "--apply", code=2).err)
+        self.assertEqual(set(contents(folder)), set(ONE_BURIED))
+
+    def test_an_archive_that_changes_before_the_last_look_is_not_confirmed(self):
+        folder = self.folder(ONE_BURIED)
+        real = memory_reach.Writer._write
+
+        def write_and_meddle(writer, change):
+            real(writer, change)
+            append(folder / ARCHIVE, "- theirs\n")
+
+        with mock.patch.object(memory_reach.Writer, "_write", write_and_meddle):
+            self.assertNotIn("confirmed", self.cli("archive", folder, "--apply", code=2).out)
+
     def test_an_archive_that_appears_meanwhile_is_kept(self):
         folder = self.folder(ONE_BURIED)
         with self.just_before(".bak", lambda: write(folder, {ARCHIVE: "theirs"})):
@@ -1826,6 +1849,8 @@ class ConcurrentWrites(Case):
         folder = self.hard_linked()
         self.apply(folder)
         self.assert_refused("delete the line that starts", "archive", folder, "--undo", "--apply")
+        with mock.patch.object(memory_reach, "require_safe_to_shorten"):  # as if the lease went only afterwards
+            self.assertIn("not safe to shorten", self.cli("archive", folder, "--undo", "--apply", code=2).err)
         write(folder, {INDEX: ONE_BURIED[INDEX]})
         self.apply(folder, "--undo")
         self.assertFalse((folder / ARCHIVE).exists())
@@ -1847,35 +1872,38 @@ class ConcurrentWrites(Case):
                 release.join()
 
     def race(self, folder):
-        """Apply and undo in turn while another process appends. Return how many lines it wrote."""
+        """Apply and undo in turn while another process appends. Return how many runs changed the index."""
         started = time.monotonic()
         self.apply(folder)
-        longest_pause = 2 * (time.monotonic() - started)  # so that some runs get through, however slow the machine
+        longest_pause = 3 * (time.monotonic() - started)  # so that some runs get through, however slow the machine
         command = [sys.executable, "-c", APPENDER, folder / INDEX, str(longest_pause)]
         changes = 0
-        wanted = rounds(30, 500)
         with subprocess.Popen(command, stdout=subprocess.PIPE) as appender:
             try:
                 appender.stdout.readline()
-                for flags in [[], ["--undo"]] * 50 * wanted:
+                for flags in [["--undo"], []] * 15:
                     for result in self.report("archive", folder, "--apply", *flags)["folders"]:
                         changes += sum(it["file"].endswith(INDEX) and it["changed"] for it in result["changes"])
-                    if changes == wanted:
-                        break
             finally:
                 write(folder, {INDEX + ".stop": ""})
             written = int(appender.stdout.read())
-        self.assertEqual(changes, wanted)  # a run that refuses loses nothing, and proves nothing
-        return written
+        kept = sorted(map(int, re.findall(r"appended (\d+)\.", text_of(folder / INDEX))))
+        self.assertGreater(written, 0)
+        self.assertEqual(kept, list(range(written)))
+        return changes
 
     @unittest.skipIf(sys.platform == "darwin", "needs a way to hold other writers off")
     def test_no_appended_line_is_lost(self):
+        """A run that refuses loses nothing and proves nothing, so the races go on until enough have written."""
         self.enter(mock.patch.object(memory_reach, "SETTLE", 0.02))
-        for folder in self.folder(ONE_BURIED), self.hard_linked():
-            written = self.race(folder)
-            kept = sorted(map(int, re.findall(r"appended (\d+)\.", text_of(folder / INDEX))))
-            self.assertGreater(written, 10)
-            self.assertEqual(kept, list(range(written)))
+        wanted = rounds(30, 500)
+        for make in functools.partial(self.folder, ONE_BURIED), self.hard_linked:
+            changes = 0
+            for _ in range(wanted):
+                changes += self.race(make())
+                if changes >= wanted:
+                    break
+            self.assertGreaterEqual(changes, wanted)
 
     def test_eight_runs_at_once_leave_one_pointer(self):
         folder = self.folder(ONE_BURIED)
@@ -2160,17 +2188,20 @@ class EveryFolder(FolderCase):
         self.assertEqual(self.audit(memory)["project"], str(twin))
 
     def test_a_directory_that_cannot_be_listed_is_no_finding(self):
-        memory = write(self.memory_of(self.home / "gone"), HEALTHY)
+        project, _ = self.repository("a-b")
+        closed = write(self.root / "a", {})
+        orphan = write(self.memory_of(closed / "gone"), HEALTHY)
+        of_subdirectory = write(self.memory_of(project / "src"), HEALTHY)  # or of a/b/src, for all one can see
         real = os.listdir
 
         def listdir(path):
-            if path == str(self.home):
+            if path == str(closed):
                 raise PermissionError(errno.EACCES, "Permission denied")
             return real(path)
 
-        self.assertEqual(self.found(), {memory: ["no-project"]})
+        self.assertEqual(self.found(), {orphan: ["no-project"], of_subdirectory: ["stranded"]})
         with mock.patch("os.listdir", listdir):
-            self.assertEqual(self.found(), {memory: []})
+            self.assertEqual(self.found(), {orphan: [], of_subdirectory: []})
 
     @posix_only
     def test_symlinks(self):
@@ -2394,9 +2425,11 @@ class Baselines(Case):
         self.assertRegex(one_more, "has no counterpart in the baseline.*\n  buried there: 1")
 
     def test_a_first_release_baseline_still_opens(self):
-        text = '{"schema": 1, "errors": [], "folders": [{"path": "/old", "notes": {"lost.md": {"steps": null}}}]}'
+        text = """{"schema": 1, "errors": [], "folders": [{"path": "/old", "notes": {
+            "lost.md": {"steps": null, "via": null}, "MEMORY 2.md": {"steps": null, "via": null}}}]}"""
         baseline = write(self.root, {"base.json": text.encode("utf-16")}) / "base.json"
-        self.cli("check", self.folder(ONE_BURIED), "--baseline", baseline, code=0)
+        folder = self.folder({**ONE_BURIED, "MEMORY 2.md": "a note to 0.1.0, and now a conflict copy"})
+        self.cli("check", folder, "--baseline", baseline, code=0)
 
     def test_a_malformed_baseline_is_refused(self):
         folder = self.folder(HEALTHY)
@@ -2512,7 +2545,8 @@ class Hooks(Case):
 
     def test_trouble_is_told_to_the_person(self):
         write(self.memory_of(self.root), {"a.md": ""})
-        self.assertIn("stranded", self.hook("check")["systemMessage"])
+        for args in ["check"], ["archive", "--apply"]:
+            self.assertRegex(self.hook(*args)["systemMessage"], r"\A[^\n]*stranded[^\n]*\Z")
         write(self.memory_of(self.root), {**ONE_BURIED, ARCHIVE: "mine"})
         self.assertIn("--force", self.hook("archive", "--apply")["systemMessage"])
         write(self.memory_of(self.root), {INDEX: CONFLICT + "a.md lost.md"})
