@@ -1671,6 +1671,7 @@ INDENTED_LINES = r"""(?x)
       | [ \t] .* \n? | \r?\n                                # other indented lines, and blank ones
     )*
 """
+LINES_ABOVE_A_LIST = r"(?:(?![-*+] ).+\n?|\n)*"
 
 
 class Change(NamedTuple):
@@ -1765,7 +1766,9 @@ class IndexText:
         text = self.bare_text
         top = body_line_start(text)
         under_title = match_end(TITLE, text, top)
-        for position in under_title, match_end(INDENTED_LINES, text, under_title), top, len(text):
+        under_indented = match_end(INDENTED_LINES, text, under_title)
+        above_first_item = match_end(LINES_ABOVE_A_LIST, text, top)
+        for position in under_title, under_indented, top, above_first_item, len(text):
             yield self._encode(text[:position] + self._line_after(text[:position]) + text[position:])
 
     def _line_after(self, before: str) -> str:
@@ -1783,14 +1786,20 @@ class IndexText:
         return (self.bom + text).encode(self.codec, self.errors)
 
 
+def dropped_words(index: bytes) -> list[str]:
+    """All that a project's index has in frontmatter and in top-level comments, wherever the cut falls."""
+    return " ".join(text for zone, text in split_dropped(decode(index)) if zone in DROPPED).split()
+
+
 def place_pointer(folder: Folder, index: IndexText) -> bytes:
     """The index with the pointer where it loads, and where it neither hides a line nor uncovers one."""
-    dropped = folder.load(index.bare, "bytes").text_in(*DROPPED).split()
+    dropped = dropped_words(index.bare)
     for placed in index.placements():
         load = folder.load(placed, "bytes")
         if load.file_excess:
             raise ReachError(f"no pointer would load, as {INDEX} would be over {MAX_INDEX // MIB} MiB; shorten it")
-        if POINTER in load.loaded and load.text_in(*DROPPED).split() == dropped:
+        keeps_meaning = folder.subagent or dropped_words(placed) == dropped
+        if POINTER in load.loaded and keeps_meaning:
             return placed
     raise ReachError(f"there is no safe place for the pointer at the top of {INDEX}; start it with a `# Title` line")
 

@@ -1082,6 +1082,7 @@ class PointerLine(Case):
             ("# " + "x" * 25_000 + "\n", "@\n# " + "x" * 25_000 + "\n"),
             # A list item would take an indented comment in, and it would load.
             ("# M\n\n  <!-- retired: lost.md -->\n- x\n", "# M\n\n  <!-- retired: lost.md -->\n@\n- x\n"),
+            ("(T)\n===\n  <!-- lost.md -->\n- x", "(T)\n===\n  <!-- lost.md -->\n@\n- x"),
             ("  <!--\nlost.md\n-->", "  <!--\nlost.md\n-->\n@"),
         ]:
             with self.subTest(before[:50]):
@@ -1139,6 +1140,10 @@ class PointerLine(Case):
         self.assertIn("pushes past the cut: 1\n    200: - n200.md", self.cli("archive", folder).out)
         self.assertEqual(self.apply(folder)["listed"], 2)
         self.assertEqual(self.steps(folder)["n200.md"], 2)
+
+    def test_it_may_push_a_comment_of_a_utf_16_index_past_the_cut(self):
+        folder = self.folder({INDEX: (filler(199) + "<!-- c -->").encode("utf-16"), "lost.md": ""})
+        self.assertEqual(self.apply(folder)["beyond_after"], 0)
 
     def test_an_index_that_cannot_take_a_pointer_is_refused(self):
         for index, reason in [
