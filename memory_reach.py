@@ -444,7 +444,7 @@ def next_line_start(text: str, position: int) -> int:
 
 
 def starts_like(line: str, *patterns: str) -> bool:
-    return any(re.match(pattern, line) for pattern in patterns)
+    return bool(re.match("|".join(patterns), line))
 
 
 def frontmatter_end(text: str) -> int:
@@ -2110,6 +2110,8 @@ def count_notes(routes: Collection[Route | None]) -> Counts:
 
 
 def reach_by_other_unit(folder: Folder, load: Load, unit: Unit) -> Reach | None:
+    if load.size.bytes == load.size.chars:
+        return None
     other = folder.load(folder.index, OTHER_UNIT[unit])
     if other.loaded == load.loaded:
         return None

@@ -872,9 +872,18 @@ class RealFiles(Case):
 
 
 class Limits(Case):
+    def seconds_for(self, text):
+        text += "x.md [t](a.md)\n<!-- -->\n>>>>>>>"
+        files = {INDEX: "a.md\n" + text, "a.md": text, "b c.md": f'---\ndescription: "{text[:60_000]}\n---\n'}
+        folder = self.folder(files)
+        started = time.process_time()
+        self.cli("check", folder, code=1)
+        self.cli("archive", folder, code=0)
+        return time.process_time() - started
+
     def test_time_is_linear_in_repeated_markup(self):
-        """The time allowed is generous, but a quadratic step is far beyond it at the long form's size."""
-        size = rounds(100_000, 2_000_000)
+        """Ten times the text takes a quadratic step a hundred times as long. The slack is for a busy machine."""
+        size = rounds(5_000, 100_000)
         for start, repeated in [
             ("", "[["),
             ("", "]("),
@@ -897,14 +906,10 @@ class Limits(Case):
             ("[t](", " "),
             ("_a", "_"),
         ]:
-            text = start + repeated * (size // len(repeated)) + "x.md [t](a.md)\n<!-- -->\n>>>>>>>"
-            files = {INDEX: "a.md\n" + text, "a.md": text, "b c.md": f'---\ndescription: "{text[:60_000]}\n---\n'}
-            folder = self.folder(files)
-            started = time.process_time()
             with self.subTest(start + repeated):
-                self.cli("check", folder, code=1)
-                self.cli("archive", folder, code=0)
-                self.assertLess(time.process_time() - started, size / 15_000)
+                short = repeated * (size // len(repeated))
+                allowed = 30 * self.seconds_for(start + short) + 1
+                self.assertLess(self.seconds_for(start + 10 * short), allowed)
 
     def test_too_many_notes(self):
         with mock.patch.object(memory_reach, "MAX_NOTES", 2):
