@@ -690,15 +690,16 @@ FRONTMATTER_OPENING = re.compile(r"""(?x)
     )
     --- [ \t]* (?=\n)
 """)
-FIELD = re.compile(r"""(?ix)
-    \n (name|description|type|modified|metadata) :
-    (   .*                                    # its value goes on
+FIELD_VALUE = r"""
+    (   .*                                    # a value goes on
         (?: \n+ [ \t] .*                      # in indented lines,
           | \n (?! [\w-]+: | \# ) .+          # and in lines right below that open no other field
         )*
     )
-""")
-NESTED_FIELD = re.compile(r"(?i)(?<![\w-])(type|modified):([^,}\n]*)")  # under metadata:, on a line or in {braces}
+"""
+NAME_FIELD = re.compile(r"(?ix) \n name:" + FIELD_VALUE)
+OTHER_FIELD = r"(?ix) \n (description|type|modified|metadata):" + FIELD_VALUE
+NESTED_FIELD = r"(?i)(?<![\w-])(type|modified):([^,}\n]*)"  # under metadata:, on a line or in {braces}
 FIELD_LINES = r"(?:\n(?:[\w-]+:|[ \t]).*)*"
 SINGLE_QUOTED = r"'((?:[^']|'')*)'(?: #.*)?"  # 'it''s' # remark
 DOUBLE_QUOTED = r'"((?:[^"\\]|\\.)*)"(?: #.*)?'  # "say \"go\"" # remark
@@ -710,17 +711,18 @@ ESCAPE = r"""(?ax) \\ (?:
 
 
 class Summary(NamedTuple):
-    """What a note says of itself. A field that it lacks is empty."""
+    """What a note's frontmatter says for the archive. A field that it lacks is empty."""
 
-    name: str
     description: str
     type: str
     modified: str
-    opening: tuple[str, ...]  # the first lines of its body, if it has no description
 
 
-def split_frontmatter(text: str) -> tuple[str, str]:
-    """A note's frontmatter, from the line end before its first field, and its body."""
+def split_frontmatter(note: str) -> tuple[str, str]:
+    """A note's frontmatter, from the line end before its first field, and the start of its body."""
+    text = note[:MAX_FRONTMATTER]
+    if "\r" in text:
+        text = with_unix_newlines(text)
     opening = FRONTMATTER_OPENING.match(text)
     if not opening:
         return "", text
@@ -767,22 +769,19 @@ def opening_lines(body: str) -> tuple[str, ...]:
     return tuple(lines[:OPENING_LINES])
 
 
-def summarize(text: str) -> Summary:
-    head = text[:MAX_FRONTMATTER]
-    if "\r" in head:
-        head = with_unix_newlines(head)
-    frontmatter, body = split_frontmatter(head)
+def stated_name(frontmatter: str) -> str:
+    if field := NAME_FIELD.search(frontmatter):
+        return scalar(field[1])
+    return ""
+
+
+def summarize(frontmatter: str) -> Summary:
     fields: dict[str, str] = {}
-    for key, value in FIELD.findall(frontmatter):
+    for key, value in re.findall(OTHER_FIELD, frontmatter):
         fields.setdefault(key.lower(), value)
-    for key, value in NESTED_FIELD.findall(fields.get("metadata", "")):
+    for key, value in re.findall(NESTED_FIELD, fields.get("metadata", "")):
         fields.setdefault(key.lower(), value)
-    description = scalar(fields.get("description", ""))
-    opening: tuple[str, ...] = ()
-    if not description:
-        opening = opening_lines(body)
-    name = scalar(fields.get("name", ""))
-    return Summary(name, description, fields.get("type", ""), fields.get("modified", ""), opening)
+    return Summary(scalar(fields.get("description", "")), fields.get("type", ""), fields.get("modified", ""))
 
 
 # ======================================================================================
@@ -857,15 +856,6 @@ def stem_of(name: str) -> str:
 
 def base_name(path: str) -> str:
     return path.rpartition("/")[2]
-
-
-def untyped_stem(path: str) -> str:
-    """`no_push` for sub/Feedback-no-push.md."""
-    stem = loose(stem_of(base_name(path)))
-    first_word, _, rest = stem.partition("_")
-    if rest and first_word in NOTE_TYPES:
-        return rest
-    return stem
 
 
 def percent_encode(data: bytes) -> str:
@@ -960,8 +950,11 @@ class Catalog:
     `directory` is that of the naming file: empty, or with its final slash.
     """
 
-    def __init__(self, notes: dict[str, Summary], own_names: Collection[str], is_own: Callable[[str], bool]) -> None:
-        """A path through a directory with one of `own_names` leads here, if `is_own` says so of its start."""
+    def __init__(self, notes: dict[str, str], own_names: Collection[str], is_own: Callable[[str], bool]) -> None:
+        """`notes` holds each note's frontmatter, by its path.
+
+        A path through a directory with one of `own_names` leads here, if `is_own` says so of its start.
+        """
         self.notes = notes
         paths = [INDEX, ARCHIVE, *notes]
         self.own_names = own_names
@@ -1017,7 +1010,7 @@ class Catalog:
             if fits := self.find_stem(stem, directory):
                 return fits
         for stem in stems:
-            if aliased := self._by_frontmatter_name.get(loose(stem)) or self._by_untyped_stem.get(loose(stem)):
+            if aliased := self._by_frontmatter_name.get(loose(stem)) or self._find_untyped(loose(stem)):
                 return aliased
         return ()
 
@@ -1039,6 +1032,15 @@ class Catalog:
         if locations[0] in self.notes:  # to the letter, even if another name is the same in NFC
             return (locations[0],)
         return self.exact.find(path, locations) or folded.find(path, locations)
+
+    def _find_untyped(self, stem: str) -> Fits:
+        """The notes, in any subfolder, whose names are a type and then this loose stem."""
+        fits: Fits = ()
+        if stem and "/" not in stem:
+            for note_type in NOTE_TYPES:
+                name = f"{note_type}_{stem}.md"
+                fits += self.loose.by_path.get(name, ()) + self.loose.by_base_name.get(name, ())
+        return fits
 
     def _find_in_word(self, word: str, directory: str) -> list[Fits]:
         """What the whole word names or, failing that, what each of its pieces does."""
@@ -1077,12 +1079,9 @@ class Catalog:
 
     @cached_property
     def _by_frontmatter_name(self) -> dict[str, Fits]:
-        with_name = [path for path, summary in self.notes.items() if summary.name]
-        return table_by(lambda path: loose(self.notes[path].name), with_name)
-
-    @cached_property
-    def _by_untyped_stem(self) -> dict[str, Fits]:
-        return table_by(untyped_stem, self.notes)
+        names = {path: loose(stated_name(frontmatter)) for path, frontmatter in self.notes.items()}
+        with_name = [path for path in names if names[path]]
+        return table_by(lambda path: names[path], with_name)
 
 
 class Prefilter:
@@ -1334,7 +1333,7 @@ def list_folder(root: str) -> Tree:
 
 
 class Folder:
-    """A memory folder. Of each note it keeps the summary and, once they are asked for, the links."""
+    """A memory folder. Of each note it keeps the frontmatter and, once they are asked for, the links."""
 
     def __init__(self, place: Place) -> None:
         self.place = place
@@ -1346,7 +1345,7 @@ class Folder:
         self._unread: dict[str, Problem] = {}
         self._links: dict[str, tuple[str, ...]] = {}
         self._prefix = os.path.join(place.path, "")
-        self.notes = {name: self._summarize(name) for name in self.tree.notes}
+        self.notes = {name: self._read_frontmatter(name) for name in self.tree.notes}
         own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
         self.catalog = Catalog(self.notes, own_names, self._is_own_directory)
         self.prefilter = Prefilter([ARCHIVE, *self.notes])
@@ -1389,14 +1388,16 @@ class Folder:
             self._links[note] = tuple(self.named_in_file(self.read(note), note) - {note})
         return self._links[note]
 
-    def _summarize(self, name: str) -> Summary:
+    def _read_frontmatter(self, name: str) -> str:
+        """Every note passes through here once, so its encoding is checked here too."""
         data = self.read(name)
         text = decode(data)
-        is_suspect = "\ufffd" in text or b"\0" in data
+        is_suspect = "\ufffd" in text or "\0" in text
         is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
         if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
             self.garbled[name] = line
-        return summarize(text)
+        frontmatter, _ = split_frontmatter(text)
+        return frontmatter
 
     def _is_own_directory(self, written: str) -> bool:
         """Whether a path such as `~/x/memory` means this folder. It does unless it plainly means another.
@@ -1433,9 +1434,10 @@ def walk(folder: Folder, load: Load, archive: bytes | None, depth: int) -> dict[
         sources = sorted(level, key=lambda name: (name == ARCHIVE, name))
         level = []
         for source in sources:
-            newly_named = [name for name in links_from(folder, source, archive) if name not in routes]
-            routes.update(dict.fromkeys(newly_named, Route(steps, source)))
-            level += newly_named
+            for name in links_from(folder, source, archive):
+                if name not in routes:
+                    routes[name] = Route(steps, source)
+                    level.append(name)
     return routes
 
 
@@ -1569,10 +1571,9 @@ def as_plain_text(text: str) -> str:
     return text
 
 
-def describe(summary: Summary, notes_by_line: Counter[str]) -> str:
-    """A note's description, else its first line that is no boilerplate, else its first line."""
-    own_lines = [line for line in summary.opening if notes_by_line[line] == 1]
-    for candidate in (summary.description, *own_lines, *summary.opening):
+def first_readable(candidates: Iterable[str]) -> str:
+    """The first of these texts that says anything, clipped."""
+    for candidate in candidates:
         if "\0" in candidate:  # UTF-16 that no BOM marks would come out as garbage
             break
         text = as_plain_text(candidate)
@@ -1581,6 +1582,23 @@ def describe(summary: Summary, notes_by_line: Counter[str]) -> str:
         if text:
             return text
     return "(no description)"
+
+
+def describe_notes(folder: Folder, summaries: dict[str, Summary]) -> dict[str, str]:
+    """Each note's description, else its first line that is no boilerplate, else its first line."""
+    descriptions = {}
+    openings = {}
+    for name, summary in summaries.items():
+        if summary.description:
+            descriptions[name] = first_readable([summary.description])
+        else:
+            _, body = split_frontmatter(decode(folder.read(name)))
+            openings[name] = opening_lines(body)
+    notes_by_line = Counter(line for opening in openings.values() for line in set(opening))
+    for name, opening in openings.items():
+        own_lines = [line for line in opening if notes_by_line[line] == 1]
+        descriptions[name] = first_readable([*own_lines, *opening])
+    return descriptions
 
 
 def seconds_of(text: str) -> float | None:
@@ -1631,11 +1649,12 @@ def draft_archive(folder: Folder, load: Load, carried: list[str]) -> bytes:
     """The archive that goes with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
-    unnamed.sort(key=lambda name: (name in routes, archive_order(name, folder.notes[name])))
-    notes_by_line = Counter(line for summary in folder.notes.values() for line in set(summary.opening))
+    summaries = {name: summarize(frontmatter) for name, frontmatter in folder.notes.items()}
+    unnamed.sort(key=lambda name: (name in routes, archive_order(name, summaries[name])))
+    descriptions = describe_notes(folder, summaries)
     lines = [MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""]
     for name in unnamed:
-        lines.append(f"- `{spell(folder, name)}`: {describe(folder.notes[name], notes_by_line)}")
+        lines.append(f"- `{spell(folder, name)}`: {descriptions[name]}")
     if carried:
         lines += ["", *carried]
     return ("\n".join(lines) + "\n").encode("utf-8", "surrogateescape")
@@ -1933,7 +1952,11 @@ def is_dead(folder: Folder, link: Link) -> bool:
 
 def sameness_key(path: str) -> str:
     """What stays of a name when its note is moved, or its case, joints or type change."""
-    return re.sub(r"(?<!\d)_|_(?!\d)", "", untyped_stem(path))  # 1_11 and 11_1 differ
+    stem = loose(stem_of(base_name(path)))
+    first_word, _, rest = stem.partition("_")
+    if rest and first_word in NOTE_TYPES:
+        stem = rest
+    return re.sub(r"(?<!\d)_|_(?!\d)", "", stem)  # 1_11 and 11_1 differ
 
 
 def dead_link_findings(folder: Folder, links: list[Link]) -> Iterator[Finding]:
@@ -3680,9 +3703,6 @@ def needs_no_archive(folder: Folder, unit: Unit) -> bool:
 def choose_plan(folder: Folder, unit: Unit, undo: bool) -> Plan:
     if folder.index is None:
         return plan_nothing(folder)
-    if not undo and folder.unread:
-        message = "not every note could be read, so nothing was written; run again once they can be"
-        raise ReachError(message, unread=folder.unread)
     if not undo and needs_no_archive(folder, unit):
         return plan_nothing(folder)
     if line := merge_conflict_line(folder.index):
@@ -3690,6 +3710,13 @@ def choose_plan(folder: Folder, unit: Unit, undo: bool) -> Plan:
     if undo:
         return plan_undo(folder, displaced_file(folder))
     return plan_archive(folder, unit)
+
+
+def require_all_read(folder: Folder) -> None:
+    """Planning reads some notes again, so this must come after it."""
+    if folder.unread and folder.index is not None:
+        message = "not every note could be read, so nothing was written; run again once they can be"
+        raise ReachError(message, unread=folder.unread)
 
 
 def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
@@ -3769,6 +3796,8 @@ def archive(
         contents = Folder(place)
         plan = choose_plan(contents, unit, undo)
         planned = preview(contents, plan, unit, undo)
+        if not undo:
+            require_all_read(contents)
         validate(contents, plan, force)
         if apply:
             return carry_out(contents, plan, planned, unit)

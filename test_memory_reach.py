@@ -551,7 +551,10 @@ class Pointers(Case):
             ("a-b", ["a_b.md", "sub/a-b.md"], ["sub/a-b.md"]),
             ("[[A B]]", ["a_b.md", "a-b.md"], []),
             ("[[rule]]", ["user_rule.md"], ["user_rule.md"]),
+            ("[[rule]]", ["sub/User-Rule.md"], ["sub/User-Rule.md"]),
             ("[[rule]]", ["user_rule.md", "project_rule.md"], []),
+            ("[[rule]]", ["user_rule.md", "sub/user_rule.md"], []),
+            ("[[sub/rule]] [[|x]]", ["user_sub/rule.md", "user_.md"], []),
             ("[[the-rule]]", {"x.md": titled, "the_rule.md": ""}, ["the_rule.md"]),
             ("[[the-rule]]", {"x.md": titled, "user_the_rule.md": ""}, ["x.md"]),
             ("[[the-rule]]", {"x.md": titled, "y.md": titled}, []),
@@ -639,7 +642,7 @@ class Prefilter(unittest.TestCase):
                 yield [stem + ".md" for stem in stems], before + name + after
 
     def scan(self, paths, text):
-        notes = dict.fromkeys(paths, memory_reach.summarize(""))
+        notes = dict.fromkeys(paths, "")
         return memory_reach.Catalog(notes, ["memory"], lambda written: True).scan(text, "")
 
     def test_it_never_changes_what_the_grammar_finds(self):
@@ -1664,6 +1667,22 @@ class Faults(Case):
             return code != 0, None
 
         self.at_every_call(attempt)
+
+    def test_a_note_that_fails_when_it_is_read_again_stops_the_run(self):
+        """The first is read again for its links, and the second for its first line."""
+        real = memory_reach.read_start
+        for victim in "hub.md", "bare.md":
+            folder = self.folder({INDEX: "hub.md", "hub.md": "", "bare.md": "First line"})
+            reads = []
+
+            def read_start(path, limit, victim=victim, reads=reads):
+                if path.endswith(victim) and path in reads:
+                    raise OSError(errno.EIO, "Cause")
+                reads.append(path)
+                return real(path, limit)
+
+            with self.subTest(victim), mock.patch.object(memory_reach, "read_start", read_start):
+                self.assert_refused(f"{victim}: cannot be read: Cause", "archive", folder, "--apply")
 
     def test_a_write_that_stores_other_bytes_has_failed(self):
         real = {name: getattr(os, name) for name in ("rename", "replace")}
