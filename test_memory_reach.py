@@ -2011,6 +2011,14 @@ class TheCurrentProject(FolderCase):
             memory = write(self.memory_of(owner), HEALTHY)
             self.assertEqual(self.chosen(start), memory)
 
+    def test_a_worktree_of_a_bare_repository_belongs_to_that(self):
+        bare = self.root / "shop.git"
+        worktree = self.root / "tree"
+        write(bare / "worktrees/tree", {"commondir": "../..\n", "gitdir": f"{worktree.as_posix()}/.git\n"})
+        write(worktree, {".git": f"gitdir: {bare.as_posix()}/worktrees/tree\n"})
+        memory = write(self.memory_of(bare), HEALTHY)
+        self.assertEqual(self.chosen(worktree), memory)
+
     def test_its_slug_counts_utf_16_units(self):
         memory = write(self.memory_of(self.root / "a---"), HEALTHY)
         self.assertEqual(self.chosen(write(self.root / "a😀é", {})), memory)
@@ -2139,6 +2147,7 @@ class Settings(FolderCase):
         for text in [
             '{"autoMemoryDirectory": "relative"}',
             '{"autoMemoryDirectory": "~/"}',
+            '{"autoMemoryDirectory": "/a\\u0000b"}',
             '{"autoMemoryDirectory": 5}',
             "{oops",
             "[]",
@@ -2173,6 +2182,14 @@ class EveryFolder(FolderCase):
         for start in self.root, shop:
             os.chdir(start)
             self.assertEqual(self.found(), expected)
+
+    def test_a_folder_that_the_users_settings_move_is_no_one_projects(self):
+        _, default = self.project("shop")
+        self.settings(self.home, autoMemoryDirectory="~/moved", env={"UNRELATED": "1"})
+        moved = write(self.home / "moved", HEALTHY)
+        self.assertEqual(self.found(), {default: ["stranded"], moved: []})
+        projects = {it["path"]: it["project"] for it in self.report("check", "--all")["folders"]}
+        self.assertIsNone(projects[str(moved)])
 
     def test_each_project_is_found_from_its_slug(self):
         for name in "code/shop", "a-b/c", "my.app/.hidden", "with space", "設計/é", "x_/-y", "emoji😀":
@@ -2253,6 +2270,13 @@ class EveryFolder(FolderCase):
             closed.chmod(0o700)
         self.assertEqual((report["errors"][0]["path"], report["folders"][0]["path"]), (str(closed), str(memory)))
 
+    def test_an_index_in_the_wrong_case_is_to_be_renamed(self):
+        memory = write(self.memory_of(self.home), {"memory.md": "a.md", "a.md": ""})
+        if (memory / INDEX).exists():  # this disk ignores case, and so the client loads it
+            self.assertEqual(self.found(), {memory: []})
+        else:
+            self.assertIn("rename memory.md to MEMORY.md", self.message("stranded", "--all"))
+
     def test_archive_all_writes_only_where_notes_are_buried(self):
         fine = write(self.memory_of("fine"), {**HEALTHY, "a.md": "b.md", "b.md": ""})
         no_index = write(self.memory_of("bare"), {"a.md": ""})
@@ -2318,6 +2342,25 @@ class Reports(Case):
         self.assertRegex(self.cli("check", folder).out, lists)
         in_short = "  buried, 1 of them named only past the cut [cut]: lost.md, n201.md [cut]\n"
         self.assertIn(in_short, self.cli("check", folder, self.folder(HEALTHY)).out)
+
+    def test_notes_that_are_too_deep_are_listed_nearest_first(self):
+        chain = {INDEX: "e.md", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
+        told = self.cli("check", self.folder(chain), code=1).out
+        self.assertIn("too deep: 3\n    c.md (step 3)\n    b.md (step 4)\n    a.md (step 5)\n", told)
+        self.assertRegex(told, r"step 4\+ .* 2  buried")
+
+    def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
+        write(self.memory_of(self.home), {"a.md": ""})
+        told = self.cli("check", "--all", self.root / "typo", code=2).out
+        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 unread\n")
+
+    def test_the_next_command_keeps_the_flags_and_calls_the_program_as_it_was_called(self):
+        folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
+        on_path = os.path.join(os.path.dirname(sys.executable), "memory-reach")
+        for program, called in (on_path, "memory-reach"), ("bin/memory-reach", "bin/memory-reach"):
+            with mock.patch("sys.argv", [program]):
+                command = self.cli("archive", folder, "--force", "--unit", "chars", code=0).out.splitlines()[-1]
+            self.assertRegex(command, f"^  {called} archive .* --unit chars --force --apply$")
 
     def test_the_chart_fits_and_falls_back_to_ascii(self):
         folder = self.folder(ONE_BURIED)
@@ -2408,6 +2451,13 @@ class Reports(Case):
         self.assertEqual(self.audit(folder, "--why", "b.md")["why"]["mentions"][1]["line"], 2)
         self.assert_refused("did you mean friend.md", "check", folder, "--why", "freind.md")
         self.assert_refused("x/twin.md or y/twin.md", "check", folder, "--why", "twin")
+        self.assert_refused("give a note's file name", "check", folder, "--why", "qqq")
+
+    def test_why_follows_a_route_through_the_archive(self):
+        folder = self.folder(ONE_BURIED)
+        self.apply(folder)
+        route = f"    MEMORY.md:2 names {ARCHIVE}\n    {ARCHIVE}:7 names lost.md\n"
+        self.assertIn(route, self.cli("check", folder, "--why", "lost", code=0).out)
 
 
 class Baselines(Case):
@@ -2435,6 +2485,7 @@ class Baselines(Case):
         self.assertEqual(
             [(it["gone"], it["vanished"]) for it in drifts], [(False, ["lost.md"]), (True, ["a.md", "lost.md"])]
         )
+        self.assertIn(f"{two} has vanished", self.cli("check", "--all", "--baseline", baseline, code=1).out)
 
     def test_a_note_that_is_still_on_disk_has_not_vanished(self):
         memory = write(self.memory_of("a"), ONE_BURIED)
@@ -2506,7 +2557,10 @@ class Listings(Case):
             text = self.cli("check", target, "--prefix", "/p/app", "--prefix", "/p/", code=1).out
             self.assertRegex(text, r"/p/app +5 +0 +2 +3\n +/p/ +5 +5 +5 +0\n")
             self.assertIn("/p/app2/ (1)\n    /p/app_old/ (2)", text)
-            self.cli("check", target, "--prefix", "/p/app/", code=0)
+            report = self.report("check", target, "--prefix", "/p/app/", code=0)
+            (entry,) = report.get("listings") or report["folders"]
+            counts = {"substring": 2, "as_written": 2, "normalized": 2, "lost": 0}
+            self.assertEqual(entry["prefixes"], [{"prefix": "/p/app/", **counts, "siblings": {}}])
 
     def test_a_listing_is_compared_with_its_baseline(self):
         write(self.home, {"base.json": self.cli("check", self.listing(self.PATHS), "--json").out})
@@ -2582,6 +2636,20 @@ class Hooks(Case):
         for args in ["check"], ["archive", "--apply"]:
             self.assertIn("merge-conflict", self.hook(*args)["systemMessage"])
 
+    def test_no_note_is_named(self):
+        write(self.memory_of(self.root), {INDEX: "[t](secret_gone.md) secret.md", "secret.md": ""})
+        self.assertRegex(self.hook("check", "--strict")["systemMessage"], r"memory: dead-link\Z")
+        real = memory_reach.read_start
+
+        def read_start(path, limit):
+            if path.endswith("secret.md"):
+                raise OSError(errno.EIO, "Cause")
+            return real(path, limit)
+
+        with mock.patch.object(memory_reach, "read_start", read_start):
+            told = self.hook("check")
+        self.assertEqual(told, {"systemMessage": "memory-reach: 1 note could not be read; `check` names them."})
+
     def test_bad_stdin_falls_back_to_the_current_directory(self):
         memory = write(self.memory_of(self.home), ONE_BURIED)
         for stdin in "", "{oops", "[]", "7", '{"cwd": 7}', '{"cwd": null}', '{"cwd": "\\u0000"}', b"\xff\xfe\xfd":
@@ -2647,6 +2715,14 @@ class CommandLine(Case):
         self.assertEqual(self.with_closed_pipe("stdout", "check", folder), (2, b""))
         self.assertEqual(self.with_closed_pipe("stdout", "check", folder, "--hook"), (0, b""))
         self.assertEqual(self.with_closed_pipe("stderr", "check", folder / "typo"), (2, b""))
+
+    def test_a_report_that_cannot_be_printed_is_an_error(self):
+        full_disk = mock.Mock(encoding="utf-8", isatty=lambda: False)
+        full_disk.write.side_effect = OSError(errno.ENOSPC, "Cause")
+        errors = io.StringIO()
+        with mock.patch.multiple(sys, stdout=full_disk, stderr=errors):
+            self.assertEqual(memory_reach.main(["check", str(self.folder(HEALTHY))]), 2)
+        self.assertIn("the report could not be printed: Cause; free some space", errors.getvalue())
 
     def test_a_stream_that_was_closed_before_the_start_changes_no_exit_code(self):
         """Python then sets it to None."""
