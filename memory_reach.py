@@ -1388,6 +1388,11 @@ class Folder:
             self._links[note] = tuple(self.named_in_file(self.read(note), note) - {note})
         return self._links[note]
 
+    def opening(self, note: str) -> tuple[str, ...]:
+        """The first lines of a note's body. Only an archive needs them, so they are not kept."""
+        _, body = split_frontmatter(decode(self.read(note)))
+        return opening_lines(body)
+
     def _read_frontmatter(self, name: str) -> str:
         """Every note passes through here once, so its encoding is checked here too."""
         data = self.read(name)
@@ -1592,8 +1597,7 @@ def describe_notes(folder: Folder, summaries: dict[str, Summary]) -> dict[str, s
         if summary.description:
             descriptions[name] = first_readable([summary.description])
         else:
-            _, body = split_frontmatter(decode(folder.read(name)))
-            openings[name] = opening_lines(body)
+            openings[name] = folder.opening(name)
     notes_by_line = Counter(line for opening in openings.values() for line in set(opening))
     for name, opening in openings.items():
         own_lines = [line for line in opening if notes_by_line[line] == 1]
