@@ -744,9 +744,13 @@ def unescape(escape: re.Match[str]) -> str:
     return escape["itself"]
 
 
+def single_spaced(text: str) -> str:
+    return " ".join(text.split())
+
+
 def scalar(value: str) -> str:
     """A field's value on one line. Anything short of clean quoting is kept whole."""
-    value = " ".join(value.split())
+    value = single_spaced(value)
     if not value.startswith((">", "|", "'", '"')):
         return value
     if quoted := re.fullmatch(SINGLE_QUOTED, value):
@@ -762,7 +766,7 @@ def opening_lines(body: str) -> tuple[str, ...]:
     """The first lines that say something, less their heading marks."""
     lines = []
     for line in body.split("\n", 4 * OPENING_LINES)[: 4 * OPENING_LINES]:
-        words = re.sub(r"^#+(?:\s+|$)", "", line.strip())
+        words = re.sub(r"^#+(?: |$)", "", single_spaced(line))
         is_markup = re.fullmatch(r"[-=*_|:\s]*|(?:```|~~~)[\w`~]*|<!--(?:(?!-->).)*-->", words)
         if not is_markup:
             lines.append(words[: 2 * MAX_DESCRIPTION])

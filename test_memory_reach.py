@@ -984,6 +984,7 @@ class ArchiveText(Case):
             ("---\nother:\n  description: no\n---\nBody", "Body"),
             ("# Title\n\n---\n\nA rule, then\ndescription: no\n---\n", "Title"),
             ("\n\n## Cache rules\nmore", "Cache rules"),
+            ("#\xa0No\xa0 break", "No break"),
             ("<!-- remark -->\n***\n#tag first", "#tag first"),
             ("", "(no description)"),
             ("---\ndescription: no BOM\n---\n".encode("utf-16-le"), "(no description)"),
