@@ -2915,7 +2915,7 @@ def locate_project(directory: str) -> Project:
 
 def slug_of(path: str) -> str:
     """Each UTF-16 unit that is no ASCII letter or digit becomes a `-`."""
-    units = re.sub("[^\0-\uffff]", "--", path)
+    units = re.sub(r"[\U00010000-\U0010ffff]", "--", path)  # these take two units
     return re.sub("[^A-Za-z0-9]", "-", units)
 
 
