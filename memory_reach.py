@@ -1867,9 +1867,7 @@ def users_loaded_lines(load: Load) -> list[Part]:
     return [line for line in load.lines_in("loaded") if not re.match(OUR_LINE, line.text)]
 
 
-def plan_details(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> PlanDetails:
-    before = folder.load(plan.index_change.old, unit)
-    after = folder.load(plan.index_change.new, unit)
+def plan_details(folder: Folder, plan: Plan, before: Load, after: Load, undo: bool) -> PlanDetails:
     pushed = users_loaded_lines(before)[len(users_loaded_lines(after)) :]
     leftovers = []
     if undo and plan.archive_change.new is None:
@@ -3728,10 +3726,12 @@ def require_all_read(folder: Folder) -> None:
 
 
 def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
-    before = measure_reach(folder, folder.load(plan.index_change.old, unit), plan.archive_change.old)
+    old_load = folder.load(plan.index_change.old, unit)
+    new_load = folder.load(plan.index_change.new, unit)
+    before = measure_reach(folder, old_load, plan.archive_change.old)
     after = before
     if plan.pending:
-        after = measure_reach(folder, folder.load(plan.index_change.new, unit), plan.archive_change.new)
+        after = measure_reach(folder, new_load, plan.archive_change.new)
     if after.beyond and is_ours(plan.archive_change.new) and folder.index is not None:
         raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
     outcomes = []
@@ -3746,7 +3746,7 @@ def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
         beyond_before=before.beyond,
         after=after,
         changes=outcomes,
-        details=plan_details(folder, plan, unit, undo),
+        details=plan_details(folder, plan, old_load, new_load, undo),
         findings=blocking_findings(folder),
     )
 
@@ -3821,6 +3821,12 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
         if start is None:
             return Finder().search(working_directory(), everywhere)
         return Finder().search(os.path.expanduser(start), everywhere)
+
+
+def check_and_trace(place: Place, asked: str, unit: Unit) -> tuple[Audit, Why]:
+    """Like `check`, and from the same reading of the folder, why one note is where it is."""
+    folder = Folder(place_to_work_on(place, unit))
+    return audit_folder(folder, unit), trace_note(folder, asked, unit)
 
 
 def glance(place: Place, unit: Unit) -> Glance:
@@ -4944,11 +4950,12 @@ def check_place(place: Place, options: Options) -> Results:
         listing = read_listing(place.path)
         prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
         return Results(listings=[CheckedListing(listing, prefixes)])
-    audit = check(place, unit=options.unit)
-    prefixes = [match_prefix(prefix, ("/" + name for name in audit.notes)) for prefix in options.prefix]
     why = None
     if options.why:
-        why = trace_note(Folder(place), from_disk(options.why), options.unit)
+        audit, why = check_and_trace(place, from_disk(options.why), options.unit)
+    else:
+        audit = check(place, unit=options.unit)
+    prefixes = [match_prefix(prefix, ("/" + name for name in audit.notes)) for prefix in options.prefix]
     return Results(checked=[Checked(audit, prefixes, why)], unread=audit.unread)
 
 
