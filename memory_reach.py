@@ -433,6 +433,8 @@ def as_utf8(data: bytes) -> bytes:
 
 
 def with_unix_newlines(text: str) -> str:
+    if "\r" not in text:  # far quicker than the search for two characters
+        return text
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
@@ -720,9 +722,7 @@ class Summary(NamedTuple):
 
 def split_frontmatter(note: str) -> tuple[str, str]:
     """A note's frontmatter, from the line end before its first field, and the start of its body."""
-    text = note[:MAX_FRONTMATTER]
-    if "\r" in text:
-        text = with_unix_newlines(text)
+    text = with_unix_newlines(note[:MAX_FRONTMATTER])
     opening = FRONTMATTER_OPENING.match(text)
     if not opening:
         return "", text
@@ -1474,6 +1474,11 @@ def lost_lines_remark(count: int) -> str:
 def measure_reach(folder: Folder, load: Load, archive: bytes | None) -> Reach:
     buried = folder.notes.keys() - walk(folder, load, archive, REACH).keys()
     return Reach(len(buried), load.size.lines_past_cut, count_lost_lines(folder, load))
+
+
+def present_reach(folder: Folder, unit: Unit) -> Reach:
+    """With the index and the archive as they were read."""
+    return measure_reach(folder, folder.load(folder.index, unit), folder.archive)
 
 
 # ======================================================================================
@@ -2771,7 +2776,7 @@ class Writer:
             return None
         self.in_doubt = set(self.changed)
         folder = Folder(self.folder.place)
-        reach = measure_reach(folder, folder.load(folder.index, unit), folder.archive)
+        reach = present_reach(folder, unit)
         if is_ours(self.plan.archive_change.new) and (reach.beyond or folder.unread):
             raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
         if self.plan.archive_change.action:
@@ -3703,7 +3708,7 @@ def needs_no_archive(folder: Folder, unit: Unit) -> bool:
     """A folder that nobody asked for by name is left alone while it has nothing buried and no archive."""
     if not folder.place.discovered or is_ours(folder.archive):
         return False
-    return measure_reach(folder, folder.load(folder.index, unit), folder.archive).beyond == 0
+    return present_reach(folder, unit).beyond == 0
 
 
 def choose_plan(folder: Folder, unit: Unit, undo: bool) -> Plan:
@@ -3834,7 +3839,7 @@ def glance(place: Place, unit: Unit) -> Glance:
     folder = Folder(place_to_work_on(place, unit))
     reach = None
     if folder.index is not None:
-        reach = measure_reach(folder, folder.load(folder.index, unit), folder.archive)
+        reach = present_reach(folder, unit)
     return Glance(place.path, reach, blocking_findings(folder), folder.unread)
 
 
