@@ -702,7 +702,7 @@ FIELD_VALUE = r"""
 NAME_FIELD = re.compile(r"(?ix) \n name:" + FIELD_VALUE)
 OTHER_FIELD = r"(?ix) \n (description|type|modified|metadata):" + FIELD_VALUE
 NESTED_FIELD = r"(?i)(?<![\w-])(type|modified):([^,}\n]*)"  # under metadata:, on a line or in {braces}
-FIELD_LINES = r"(?:\n(?:[\w-]+:|[ \t]).*)*"
+FIELD_LINES = r"(?:\n(?:[\w-]+:|[ \t]).*)*"  # fields and indented lines: all that unclosed frontmatter takes in
 SINGLE_QUOTED = r"'((?:[^']|'')*)'(?: #.*)?"  # 'it''s' # remark
 DOUBLE_QUOTED = r'"((?:[^"\\]|\\.)*)"(?: #.*)?'  # "say \"go\"" # remark
 ESCAPE = r"""(?ax) \\ (?:
@@ -710,6 +710,12 @@ ESCAPE = r"""(?ax) \\ (?:
     | (?P<blank> [ nrt] )
     | (?P<itself> ["\\/] )
 )"""
+
+MERE_MARKUP = r"""(?x)
+      [-=*_|:\s]*                             # a rule, as in |---|,
+    | (?: ``` | ~~~ ) [\w`~]*                 # a fence, as in ```sh,
+    | <!-- (?: (?!-->) . )* -->               # or one comment
+"""
 
 
 class Summary(NamedTuple):
@@ -767,8 +773,7 @@ def opening_lines(body: str) -> tuple[str, ...]:
     lines = []
     for line in body.split("\n", 4 * OPENING_LINES)[: 4 * OPENING_LINES]:
         words = re.sub(r"^#+(?: |$)", "", single_spaced(line))
-        is_markup = re.fullmatch(r"[-=*_|:\s]*|(?:```|~~~)[\w`~]*|<!--(?:(?!-->).)*-->", words)
-        if not is_markup:
+        if not re.fullmatch(MERE_MARKUP, words):
             lines.append(words[: 2 * MAX_DESCRIPTION])
     return tuple(lines[:OPENING_LINES])
 
@@ -1703,7 +1708,7 @@ INDENTED_LINES = r"""(?x)
       | [ \t] .* \n? | \r?\n                                # other indented lines, and blank ones
     )*
 """
-LINES_ABOVE_A_LIST = r"(?:(?![-*+] ).+\n?|\n)*"
+LINES_ABOVE_A_LIST = r"(?:(?![-*+] ).+\n?|\n)*"  # every line before the first bullet
 
 
 class Change(NamedTuple):
@@ -1904,7 +1909,11 @@ INDEX_LINK = r"""(?x)
       \( (?P<target> <[^<>]*> | [^()]* (?: \( [^()]* \) [^()]* ){0,4} )  # then (target (1).md "title")
     | ^ \[ [^][]+ \]: (?P<definition> .* )                              # [label]: target
 """
-LINK_PATH = r"""(?ix) \s* <? ( [^\s:<>"] [^:<>"]*? \.md ) (?: $ | [>\#] | \s+ (?: ["'(] | $ ) )"""  # <a b.md#why> "t"
+LINK_PATH = r"""(?ix)
+    \s* <?                                                              # as in <a b.md#why> "title"
+    ( [^\s:<>"] [^:<>"]*? \.md )                                        # a path, which is no URL,
+    (?: $ | [>\#] | \s+ (?: ["'(] | $ ) )                               # up to its end, anchor or title
+"""
 OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
 ENTRY_LEAD = r"(?:<\w+>|\[[xX]\]|[\W\d_\u2139])*"  # tags, a ticked box, marks, numbers and emoji
 
@@ -4351,7 +4360,7 @@ NEVER_LOADED_ROWS = 3  # the table keeps room for these, though none of their no
 MIN_TABLE_ROWS = 5
 MIN_TROUBLE_WIDTH = 22
 MAX_SLUG_LABEL = 30
-# What the table says for each finding, the gravest first. The first four keep notes from loading.
+# What the table says for each finding, the gravest first. A cause keeps notes from loading; a flaw need not.
 CAUSE_BY_CODE: dict[Code, str] = {
     "no-project": "project not found",
     "stranded": "never loaded",
@@ -4522,7 +4531,9 @@ def print_check_report(out: Screen, options: Options, results: Results) -> None:
     if len(audits) > 1:
         steps = [*closer_looks(out, audits), *steps]
     if len(audits) > 1 or (audits and options.all):
-        below_table = [*error_lines(results, options.show), *(f"  {text}" for step in steps for text in step)]
+        below_table = error_lines(results, options.show)
+        for step in steps:
+            below_table += [f"  {step.advice}", f"  {step.command}"]
         fixed_lines = 5  # the heading, "and N more", the totals, a blank line and the shell's prompt
         room = SCREEN_HEIGHT - fixed_lines - sum(map(screen_lines, below_table))
         print_table(out, audits, max(room, MIN_TABLE_ROWS))
