@@ -29,12 +29,14 @@ What it changes, and only under `archive --apply`:
 
 Notes are never written. Nothing here opens a socket or starts a process.
 
-Each section uses only the ones above it. Only "Writing" changes the disk, and only the last two
-sections print:
+The file goes from the job to the details:
 
-    limits -> types -> load cut -> frontmatter -> pointers -> reading -> routes -> archive plan
-    -> audit -> why -> writing -> finding folders -> baselines and listings -> public functions
-    -> reports -> command line
+    the job       check, archive, the cut, the walk and the plan      a newcomer can stop here
+    writing       all that changes the disk                           a wary reader can stop here
+    the details   reading a folder, pointers, the archive's text, findings
+                  the client's ways: comments, slugs, settings
+                  baselines, listings, --why
+    printing      reports, command line
 """
 
 from __future__ import annotations
@@ -67,9 +69,12 @@ __all__ = [
     "Audit",
     "Counts",
     "Finding",
+    "IndexSize",
     "Outcome",
     "Place",
+    "PlanDetails",
     "Problem",
+    "Reach",
     "ReachError",
     "Route",
     "archive",
@@ -82,6 +87,7 @@ __version__ = "0.2.0"
 # ======================================================================================
 # Limits and fixed names
 # ======================================================================================
+
 
 MIB = 1024 * 1024
 MAX_LINES = 200  # the client loads this many lines of the index,
@@ -114,9 +120,11 @@ SCHEMA = 1
 AGENT_SCOPES = ("agent-memory", "agent-memory-local")  # the parents of subagents' folders
 NOTE_TYPES = ("feedback", "project", "reference", "user")
 
+
 # ======================================================================================
-# Types and the one error
+# Public types
 # ======================================================================================
+
 
 T = TypeVar("T")
 Unit = Literal["bytes", "chars"]
@@ -275,6 +283,851 @@ class ReachError(Exception):
         self.archived = archived  # which file changed and which did not, if writing had begun
 
 
+# ======================================================================================
+# The job: check, archive, the cut, the walk and the plan
+# ======================================================================================
+
+
+def check(folder: str | os.PathLike[str], *, unit: Unit = "bytes") -> Audit:
+    """Audit a memory folder, given by its path, its index, its project's directory or a `Place`.
+
+    Writes nothing. Raises ReachError if there is no folder to audit; a single note that cannot be
+    read is in the result's `unread` instead.
+    """
+    with as_reach_errors():
+        return audit_folder(Folder(place_to_work_on(folder, unit)), unit)
+
+
+def archive(
+    folder: str | os.PathLike[str],
+    *,
+    apply: bool = False,
+    undo: bool = False,
+    force: bool = False,
+    unit: Unit = "bytes",
+) -> Archived:
+    """Plan the archive and its pointer, or with `undo` their removal. With `apply`, also write.
+
+    `force` replaces an archive file that this tool did not make. Raises ReachError on a refusal,
+    which comes before the first write, and on a failure, whose `archived` says which file changed.
+    """
+    with as_reach_errors(), ExitStack() as stack:
+        place = place_to_work_on(folder, unit)
+        if apply:
+            stack.enter_context(locked(place.path))
+        contents = Folder(place)
+        plan = choose_plan(contents, unit, undo)
+        planned = preview(contents, plan, unit, undo)
+        if not undo:
+            require_all_read(contents)
+        validate(contents, plan, force)
+        if apply:
+            return carry_out(contents, plan, planned, unit)
+        return planned
+
+
+def audit_folder(folder: Folder, unit: Unit) -> Audit:
+    load = folder.load(folder.index, unit)
+    routes = walk(folder, load, folder.archive, depth=MAX_NOTES + 1)
+    notes = {name: routes.get(name) for name in folder.notes}
+    buried = [name for name, route in notes.items() if is_buried(route)]
+    at_step_one = {name for name, route in routes.items() if route.steps == 1}
+    findings = [
+        *blocking_findings(folder),
+        *encoding_findings(folder),
+        *cut_findings(folder, load, unit),
+        *hidden_findings(folder, load),
+        *link_findings(folder, load),
+        *file_findings(folder, at_step_one),
+        *archive_findings(folder, at_step_one, unit),
+    ]
+    return Audit(
+        path=folder.place.path,
+        project=folder.place.project,
+        subagent=folder.subagent,
+        has_index=folder.index is not None,
+        index_size=load.size,
+        counts=count_notes(notes.values()),
+        notes=notes,
+        buried=buried,
+        named_past_cut=frozenset(buried) & folder.named_in(load.text_in("past-cut")),
+        findings=findings,
+        other_unit=reach_by_other_unit(folder, load, unit),
+        unread=folder.unread,
+    )
+
+
+def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
+    """Drop frontmatter and comments, trim, and cut. A subagent's index is only trimmed and cut."""
+    codec = codec_of(data)
+    pieces: list[tuple[Zone, str]] = []
+    if codec != "utf-8":
+        pieces.append(("frontmatter", BOM))  # read as UTF-8, it takes room too
+    if subagent:
+        pieces.append(("loaded", decode(data)))
+        file_excess = 0
+    else:
+        pieces.extend(split_dropped(decode(data)))
+        file_excess = max(len(data) - MAX_INDEX, 0)
+
+    untrimmed = "".join(measured_text(zone, text, codec) for zone, text in pieces)
+    measured = untrimmed.strip(BLANKS)
+    loaded = ""
+    if not file_excess:
+        loaded = cut(measured, unit, codec)
+    lost = measured[len(loaded) :].removeprefix("\n")
+
+    room = len(untrimmed)
+    if lost:
+        room = len(untrimmed.rstrip(BLANKS)) - len(lost)
+    size = IndexSize(
+        lines=count_lines(measured),
+        bytes=size_of(measured, "bytes", codec),
+        chars=size_of(measured, "chars", codec),
+        lines_past_cut=count_lines(lost),
+    )
+    return Load(number_parts(pieces, room, codec), loaded, size, file_excess)
+
+
+def cut(text: str, unit: Unit, codec: str) -> str:
+    """The whole lines that fit both limits or, if the first line alone is over, its start."""
+    lines = "\n".join(text.split("\n", MAX_LINES)[:MAX_LINES])
+    room = MAX_SIZE
+    if unit == "chars" and codec == "utf-8":
+        codec = "utf-16-le"
+        room = 2 * MAX_SIZE
+    fitting = lines.encode(codec)[:room].decode(codec, "ignore")
+    if fitting == lines:
+        return lines
+    last_line_end = lines.rfind("\n", 0, len(fitting) + 1)
+    if last_line_end < 0:
+        return fitting
+    return lines[:last_line_end]
+
+
+def walk(folder: Folder, load: Load, archive: bytes | None, depth: int) -> dict[str, Route]:
+    """The shortest route to each file that is at most `depth` steps away."""
+    routes = dict.fromkeys(folder.named_in(load.loaded), Route(1, INDEX))
+    level = list(routes)
+    for steps in range(2, depth + 1):
+        if not level or folder.notes.keys() <= routes.keys():
+            break
+        # The archive goes last, so that it is credited only with the notes that need it.
+        sources = sorted(level, key=lambda name: (name == ARCHIVE, name))
+        level = []
+        for source in sources:
+            for name in links_from(folder, source, archive):
+                if name not in routes:
+                    routes[name] = Route(steps, source)
+                    level.append(name)
+    return routes
+
+
+def choose_plan(folder: Folder, unit: Unit, undo: bool) -> Plan:
+    if folder.index is None:
+        return plan_nothing(folder)
+    if not undo and needs_no_archive(folder, unit):
+        return plan_nothing(folder)
+    if line := merge_conflict_line(folder.index):
+        raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
+    if undo:
+        return plan_undo(folder, displaced_file(folder))
+    return plan_archive(folder, unit)
+
+
+def plan_archive(folder: Folder, unit: Unit) -> Plan:
+    index = IndexText(folder.index or b"")
+    named = folder.named_in(folder.load(index.bare, unit).loaded)
+    carried = lines_to_carry(folder.archive)
+    user_names_it = ARCHIVE in named
+    has_content = bool(carried or folder.notes.keys() - named)
+    if not has_content and folder.archive is not None and not is_ours(folder.archive):
+        return plan_nothing(folder)
+    if not has_content and not (user_names_it and is_ours(folder.archive)):
+        return plan_for(folder, index.bare, None)
+    new_index = index.bare
+    if index.our_line or not user_names_it:
+        new_index = place_pointer(folder, index)
+    return plan_for(folder, new_index, draft_archive(folder, folder.load(new_index, unit), carried))
+
+
+def plan_undo(folder: Folder, displaced: bytes | None) -> Plan:
+    """Take our line and our archive out. `displaced` is the file that --force replaced, if any."""
+    bare = IndexText(folder.index or b"").bare
+    if folder.archive is None or is_ours(folder.archive):
+        return plan_for(folder, bare, displaced)
+    return plan_for(folder, bare, folder.archive)
+
+
+class Change(NamedTuple):
+    """One file's bytes before and after. None means no file."""
+
+    file: str
+    old: bytes | None
+    new: bytes | None
+
+    @property
+    def action(self) -> Action | None:
+        if self.old == self.new:
+            return None
+        if self.old is None:
+            return "create"
+        if self.new is None:
+            return "remove"
+        return "update"
+
+
+class Plan(NamedTuple):
+    """What is to become of the two files. Preview, apply and undo all work from one of these."""
+
+    index_change: Change
+    archive_change: Change
+
+    @property
+    def changes(self) -> list[Change]:
+        """In the order of writing, which is such that the pointer never leads nowhere."""
+        if is_ours(self.archive_change.new):
+            return [self.archive_change, self.index_change]
+        return [self.index_change, self.archive_change]
+
+    @property
+    def pending(self) -> list[Change]:
+        return [change for change in self.changes if change.action]
+
+
+# ======================================================================================
+# Writing, part 1: the writer, its refusals and its lock
+# ======================================================================================
+
+
+def carry_out(folder: Folder, plan: Plan, planned: Archived, unit: Unit) -> Archived:
+    writer = Writer(folder, plan)
+    try:
+        after = writer.run(unit) or planned.after
+    except FAILURES as failure:
+        failed = planned._replace(after=None, changes=writer.outcomes())
+        raise ReachError(f"{explain(failure)}. {which_changed(failed.changes)}", archived=failed) from failure
+    return planned._replace(after=after, changes=writer.outcomes())
+
+
+def which_changed(outcomes: Iterable[Outcome]) -> str:
+    facts = []
+    for outcome in outcomes:
+        name = os.path.basename(outcome.file)
+        if not outcome.changed:
+            facts.append(f"{name} was not changed")
+        elif outcome.backup:
+            facts.append(f"{name} was changed (backup: {outcome.backup})")
+        else:
+            facts.append(f"{name} was changed")
+    return "; ".join(facts)
+
+
+class Writer:
+    """Carries out a plan, and keeps a true record of what it did."""
+
+    def __init__(self, folder: Folder, plan: Plan) -> None:
+        self.folder = folder
+        self.plan = plan
+        self.backups: dict[str, str] = {}
+        self.changed: set[str] = set()
+        self.in_doubt: set[str] = set()  # the files that have failed, if the run stops now
+
+    def run(self, unit: Unit) -> Reach | None:
+        """Return the folder's reach as read from disk afterwards, or None if nothing had to change."""
+        self._for_each_file(self._check)
+        self._for_each_file(self._back_up)
+        self._for_each_file(self._write)
+        reach = self._read_back(unit)
+        self._tidy_up()
+        return reach
+
+    def outcomes(self) -> list[Outcome]:
+        outcomes = []
+        for change in self.plan.changes:
+            state: State = "unchanged"
+            if change.file in self.in_doubt:
+                state = "failed"
+            elif change.file in self.changed:
+                state = "confirmed"
+            changed = change.file in self.changed
+            backup = self.backups.get(change.file)
+            outcomes.append(Outcome(self.folder.path(change.file), change.action, state, changed, backup))
+        return outcomes
+
+    def _for_each_file(self, step: Callable[[Change], None]) -> None:
+        for change in self.plan.pending:
+            self.in_doubt = {change.file}
+            step(change)
+        self.in_doubt = set()
+
+    def _check(self, change: Change) -> None:
+        if read_file(self.folder.path(change.file)) != change.old:
+            raise changed_meanwhile(change.file)
+
+    def _back_up(self, change: Change) -> None:
+        if change.old is not None:
+            self.backups[change.file] = save_backup(self.folder, change.file, change.old, backup_kind(change))
+
+    def _write(self, change: Change) -> None:
+        path = os.path.realpath(self.folder.path(change.file))
+        with errors_about(path), refusing_if_busy(change.file):
+            if change.new is None:
+                self._swap(path, change, partial(os.unlink, path))
+                require_durable(path, None)
+            elif change.old is None:
+                self._create(path, change.file, change.new)
+            elif must_write_in_place(change.file, os.stat(path)):
+                self._write_in_place(path, change.file, change.old, change.new)
+            else:
+                with staged(path, change.new, os.stat(path)) as temporary:
+                    self._swap(path, change, partial(os.replace, temporary, path))
+
+    def _read_back(self, unit: Unit) -> Reach | None:
+        """Read the whole folder afresh. Until that agrees with the plan, nothing is confirmed."""
+        if not self.changed:
+            return None
+        self.in_doubt = set(self.changed)
+        folder = Folder(self.folder.place)
+        reach = present_reach(folder, unit)
+        if is_ours(self.plan.archive_change.new) and (reach.beyond or folder.unread):
+            raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
+        if self.plan.archive_change.action:
+            require_stored(folder.archive, self.plan.archive_change.new, ARCHIVE)
+        self.in_doubt = set()
+        return reach
+
+    def _tidy_up(self) -> None:
+        hide_backups_from_git(self.folder)  # also those that an earlier version made
+        for change in self.plan.changes:
+            tidy_backups(self.folder, change)
+
+    def _create(self, path: str, file: str, new: bytes) -> None:
+        with staged(path, new, status_to_copy(self.folder, file)) as temporary:
+            rename_new(temporary, path)
+            self.changed.add(file)
+        require_durable(path, new)
+
+    def _swap(self, path: str, change: Change, swap: Callable[[], None]) -> None:
+        """Replace or remove a file atomically. The old one stays open, to show what was written to it too late."""
+        with open_guarded(path, "rb") as old_file:
+            with keep_writers_off(old_file):
+                require_as_planned(old_file, path, change.old)
+            patiently(swap)
+            self.changed.add(change.file)
+            try:
+                if change.new is not None:  # a removed file may linger on Windows while we have it open
+                    require_durable(path, change.new)
+            finally:
+                self._rescue(old_file, path, change)
+
+    def _rescue(self, old_file: BinaryIO, path: str, change: Change) -> None:
+        """Save what went into the replaced file after our last look, and carry appended lines over."""
+        time.sleep(SETTLE)
+        try:
+            with keep_writers_off(old_file):
+                late = read_again(old_file)
+            writer_is_done = True
+        except BlockingIOError:
+            late = read_again(old_file)
+            writer_is_done = False
+        if late == change.old and writer_is_done:
+            return
+        appended = b""
+        if change.file == INDEX and late.startswith(change.old or b""):
+            appended = late.removeprefix(change.old or b"")
+        try:
+            if appended:
+                append(path, appended)
+        finally:
+            backup = save_backup(self.folder, change.file, late, "late")
+        is_carried_over = appended and appended in (read_file(path) or b"")
+        if not (writer_is_done and is_carried_over):
+            raise ReachError(f"another process wrote to {change.file} as it was replaced; its version is in {backup}")
+
+    def _write_in_place(self, path: str, file: str, old: bytes, new: bytes) -> None:
+        with open_guarded(path, "r+b") as opened:
+            with keep_writers_off(opened) as alone:
+                require_as_planned(opened, path, old)
+                if not alone and len(new) < len(old):
+                    raise cannot_shorten()
+                try:
+                    if alone:
+                        overwrite_or_restore(opened, path, old, new)
+                    else:
+                        grow_in_place(opened, path, old, new)
+                finally:
+                    self.changed.add(file)  # in case the look below fails too
+                    if read_again(opened) == old:
+                        self.changed.remove(file)
+            sync_file(opened.fileno())
+
+
+def validate(folder: Folder, plan: Plan, force: bool) -> None:
+    """Every refusal that can be foreseen. A preview goes through these too."""
+    if plan.archive_change.action or is_ours(plan.archive_change.new):
+        require_own_name(folder)
+    if plan.archive_change.action and folder.archive is not None and not is_ours(folder.archive) and not force:
+        raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
+    if plan.pending:
+        require_writable(folder, [change.file for change in plan.pending])
+    if len(plan.index_change.new or b"") < len(plan.index_change.old or b""):
+        require_safe_to_shorten(folder.path(INDEX))
+
+
+def require_all_read(folder: Folder) -> None:
+    """Planning reads some notes again, so this must come after it."""
+    if folder.unread and folder.index is not None:
+        message = "not every note could be read, so nothing was written; run again once they can be"
+        raise ReachError(message, unread=folder.unread)
+
+
+def require_own_name(folder: Folder) -> None:
+    """Refuse an archive whose replacement would touch any other file."""
+    path = folder.path(ARCHIVE)
+    if not file_type(path):
+        return
+    status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
+    link_targets = [os.path.realpath(folder.path(name)) for name in folder.tree.symlinks]
+    is_linked = status.st_nlink > 1 or os.path.realpath(path) in link_targets
+    has_other_case = ARCHIVE not in os.listdir(folder.place.path)
+    if is_linked or has_other_case:
+        raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
+
+
+def require_writable(folder: Folder, files: list[str]) -> None:
+    backups = folder.path(BACKUPS)
+    if file_type(backups) not in (None, stat.S_IFDIR):
+        raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
+    targets = [os.path.realpath(folder.path(file)) for file in files]
+    for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise ReachError(f"{path} is read-only; make it writable and run again")
+
+
+def require_safe_to_shorten(path: str) -> None:
+    if not must_write_in_place(INDEX, os.stat(path)):
+        return
+    # A file that is busy is one whose writers can be seen, and so held off.
+    with suppress(BlockingIOError), open_guarded(path, "rb") as file, keep_writers_off(file) as alone:
+        if not alone:
+            raise cannot_shorten()
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Keep other runs out of a folder and of its index's real one, and clear what a killed run left."""
+    real_index = os.path.realpath(os.path.join(path, INDEX))
+    directories = sorted({os.path.realpath(path), os.path.dirname(real_index)})
+    with ExitStack() as stack:
+        for directory in directories:
+            take_lock(stack, directory)
+        for directory in [*directories, os.path.join(path, BACKUPS)]:
+            if file_type(directory) == stat.S_IFDIR:
+                remove_temporary(directory)
+        yield
+
+
+def take_lock(stack: ExitStack, directory: str) -> None:
+    try:
+        keep_trying(lambda: stack.enter_context(lock_directory(directory)), BlockingIOError, LOCK_WAIT)
+    except BlockingIOError as busy:
+        lock = busy.filename or directory
+        raise ReachError(f"another run of this tool holds {lock}; run again when it has ended") from busy
+
+
+# ======================================================================================
+# Writing, part 2: one file at a time
+# ======================================================================================
+
+
+SETTLE = 0.02  # seconds for another program's write, if already under way, to land
+
+
+def changed_meanwhile(path: str) -> ReachError:
+    return ReachError(f"{os.path.basename(path)} was changed by another process since the plan was made; run again")
+
+
+@contextmanager
+def refusing_if_busy(file: str) -> Iterator[None]:
+    try:
+        yield
+    except BlockingIOError as busy:
+        raise ReachError(f"another process keeps {file} open; close it there and run again") from busy
+
+
+def require_stored(found: bytes | None, wanted: bytes | None, path: str) -> None:
+    if found != wanted:
+        name = os.path.basename(path)
+        raise ReachError(f"{name} did not read back as written (another writer, or a bad disk); run again")
+
+
+def read_again(file: BinaryIO) -> bytes:
+    file.seek(0)
+    return file.read()
+
+
+def require_as_planned(file: BinaryIO, path: str, old: bytes | None) -> None:
+    """The open file must hold the bytes that the plan was made from, and still be the one at its path."""
+    if read_again(file) != old or not os.path.samestat(os.fstat(file.fileno()), os.lstat(path)):
+        raise changed_meanwhile(path)
+
+
+def remove_temporary(directory: str) -> None:
+    path = os.path.join(directory, TEMPORARY)
+    if file_type(path):
+        patiently(partial(os.unlink, path))
+
+
+@contextmanager
+def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
+    """A temporary file beside `target` that is known to hold `data`, with the owner and mode of `like`."""
+    from shutil import copystat
+
+    path = os.path.join(os.path.dirname(target), TEMPORARY)
+    try:
+        with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+            give_owner(path, like)
+            if file_type(target):
+                copystat(target, path)  # on Linux, and only there, this copies extended attributes and ACLs
+            os.chmod(path, like.st_mode & mode_mask)
+            file.write(data)
+            file.flush()
+            sync_file(file.fileno())
+        require_stored(read_file(path), data, target)
+        yield path
+    finally:
+        with suppress(OSError):  # the next run clears it
+            remove_temporary(os.path.dirname(target))
+
+
+def rename_new(temporary: str, path: str) -> None:
+    """Give a staged file a name that must still be free. Windows checks that itself; POSIX cannot."""
+    if file_type(path):
+        raise changed_meanwhile(path)
+    patiently(partial(os.rename, temporary, path))
+
+
+def require_durable(path: str, data: bytes | None) -> None:
+    require_stored(read_file(path), data, path)
+    sync_directory(os.path.dirname(path))
+
+
+def blank_line(size: int, codec: str) -> bytes:
+    """Padding of this many bytes, which does no harm if a kill leaves it in the file."""
+    characters = size // len(" ".encode(codec))
+    if characters <= 0:
+        return b""
+    return "\n".rjust(characters).encode(codec)
+
+
+def overwrite(file: BinaryIO, data: bytes, old_size: int) -> None:
+    """One write that covers all the old text, so that a kill before the truncation leaves none of it."""
+    file.seek(0)
+    file.write(data + blank_line(old_size - len(data), codec_of(data)))
+    file.truncate(len(data))
+
+
+def overwrite_or_restore(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
+    try:
+        overwrite(file, new, len(old))
+        require_stored(read_again(file), new, path)
+    except FAILURES:
+        overwrite(file, old, len(new))
+        raise
+
+
+def append(path: str, data: bytes) -> int:
+    """Add to the end of a file as other writers do, and return where the bytes landed."""
+    with open(path, "ab", buffering=0) as file:
+        if file.write(data) != len(data):
+            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        sync_file(file.fileno())
+        return file.tell() - len(data)
+
+
+def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
+    """Lengthen a file that others may be appending to, and lose none of what they append.
+
+    We first append padding, as they would. All that comes later lands behind it, so the bytes up to
+    its end are ours to rewrite, with anything that slipped in before it.
+    """
+    padding_start = append(path, blank_line(len(new) - len(old), codec_of(new)))
+    found = read_again(file)
+    if not found.startswith(old):
+        raise changed_meanwhile(path)
+    data = new + found[len(old) : padding_start]
+    file.seek(0)
+    file.write(data)
+    require_stored(read_again(file)[: len(data)], data, path)
+
+
+def cannot_shorten() -> ReachError:
+    """Truncating a file cuts off whatever was appended an instant before, and nothing would show that."""
+    return ReachError(
+        f"{INDEX} has hard links or another owner, and other writers cannot be held off here, so it is not safe "
+        f"to shorten; delete the line that starts `{POINTER_LINK}` yourself, and run again"
+    )
+
+
+# ======================================================================================
+# Writing, part 3: backups
+# ======================================================================================
+
+
+# A backup is called FILE.NUMBER.KIND. Only the kind "bak" is ever pruned. The others are:
+#   forced     what --force replaced, and "restored" once undo has put that back
+#   kept       an archive with lines of someone else's that its next version lacks
+#   late       what another process wrote while we replaced the file
+BackupKind = Literal["bak", "forced", "restored", "kept", "late"]
+GITIGNORE = b"*\n"  # two clones would each commit a backup of the same name, and conflict
+
+
+class Backup(NamedTuple):
+    number: int
+    kind: BackupKind
+    path: str
+
+
+def list_backups(folder: Folder, file: str) -> list[Backup]:
+    """One file's backups, oldest first."""
+    directory = folder.path(BACKUPS)
+    if file_type(directory) != stat.S_IFDIR:
+        return []
+    backups = []
+    for name in os.listdir(directory):
+        for kind in get_args(BackupKind):
+            if number := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.{kind}", name):
+                backups.append(Backup(int(number[1]), kind, os.path.join(directory, name)))
+    return sorted(backups)
+
+
+def displaced_file(folder: Folder) -> bytes | None:
+    """What --force last replaced, unless it has been put back."""
+    history = [backup for backup in list_backups(folder, ARCHIVE) if backup.kind in ("forced", "restored")]
+    if history and history[-1].kind == "forced":
+        return read_file(history[-1].path)
+    return None
+
+
+def backup_kind(change: Change) -> BackupKind:
+    if change.file == INDEX:
+        return "bak"
+    if not is_ours(change.old):
+        return "forced"
+    if lines_removed(change.old, change.new):
+        return "kept"
+    return "bak"
+
+
+def status_to_copy(folder: Folder, file: str) -> os.stat_result:
+    """Whose owner and mode a file gets: its own or, if it is new, the index's."""
+    if file_type(folder.path(file)):
+        return os.stat(folder.path(file))
+    return os.stat(folder.path(INDEX))
+
+
+def create_private(path: str, data: bytes, like: os.stat_result) -> None:
+    with errors_about(path), staged(path, data, like, mode_mask=0o600) as temporary:
+        rename_new(temporary, path)
+        require_durable(path, data)
+
+
+def hide_backups_from_git(folder: Folder) -> None:
+    directory = folder.path(BACKUPS)
+    path = os.path.join(directory, ".gitignore")
+    if file_type(directory) == stat.S_IFDIR and os.access(directory, os.W_OK) and not file_type(path):
+        create_private(path, GITIGNORE, os.stat(directory))
+
+
+def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str:
+    directory = folder.path(BACKUPS)
+    with suppress(FileExistsError):
+        os.mkdir(directory, 0o700)
+    give_owner(directory, os.stat(folder.place.path))
+    hide_backups_from_git(folder)
+    number = 1
+    if backups := list_backups(folder, file):
+        newest = backups[-1]
+        if newest.kind == kind and read_file(newest.path) == data:  # left by a run that failed
+            return newest.path
+        number = newest.number + 1
+    path = os.path.join(directory, f"{file}.{number:06}.{kind}")
+    create_private(path, data, status_to_copy(folder, file))
+    return path
+
+
+def tidy_backups(folder: Folder, change: Change) -> None:
+    """Prune one file's routine backups, and mark a forced one that has been put back."""
+    backups = list_backups(folder, change.file)
+    routine = [backup for backup in backups if backup.kind == "bak"]
+    for backup in routine[1:-KEEP_BACKUPS]:
+        patiently(partial(os.unlink, backup.path))
+    for backup in backups:
+        if backup.kind == "forced" and read_file(backup.path) == change.new:
+            patiently(partial(os.replace, backup.path, backup.path.removesuffix("forced") + "restored"))
+
+
+# ======================================================================================
+# Writing, part 4: all that differs between platforms
+# ======================================================================================
+
+
+# Both halves define the same functions. These three raise BlockingIOError if another process is in the way:
+#   lock_directory     keeps other runs of this tool out
+#   open_guarded       opens a file that we mean to change
+#   keep_writers_off   holds other writers off that file if it can, and yields whether it does
+
+if sys.platform == "win32":
+    GENERIC_READ = 0x80000000
+    GENERIC_WRITE = 0x40000000
+    SHARE_NOTHING = 0
+    SHARE_ALL_BUT_WRITE = 5
+    OPEN_EXISTING = 3
+    OPEN_OR_CREATE = 4
+    DELETE_ON_CLOSE = 0x04000000
+    SHARING_VIOLATION = 32
+
+    def open_unshared(path: str, access: int, sharing: int, creation: int, flags: int) -> int:
+        """Python's own `open` always lets other writers in, so this asks Windows directly."""
+        import ctypes
+        import msvcrt
+        from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
+
+        create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        create_file.argtypes = [LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE]
+        create_file.restype = HANDLE
+        handle = create_file(path, access, sharing, None, creation, flags, None)
+        if handle != HANDLE(-1).value:
+            return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
+        code = ctypes.get_last_error()
+        if code == SHARING_VIOLATION:
+            raise BlockingIOError(errno.EAGAIN, "another program has it open", path)
+        raise OSError(0, ctypes.FormatError(code), path, code)
+
+    @contextmanager
+    def lock_directory(directory: str) -> Iterator[None]:
+        """The lock is the open handle, not the file, so one that was left behind is simply taken over."""
+        path = os.path.join(directory, LOCK_FILE)
+        attempt = partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, DELETE_ON_CLOSE)
+        descriptor = patiently(attempt)
+        try:
+            yield
+        finally:
+            os.close(descriptor)
+
+    def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
+        access = GENERIC_READ
+        if mode == "r+b":
+            access |= GENERIC_WRITE
+        attempt = partial(open_unshared, path, access, SHARE_ALL_BUT_WRITE, OPEN_EXISTING, 0)
+        return open(keep_trying(attempt, BlockingIOError, BUSY_WAIT), mode, buffering=0)
+
+    @contextmanager
+    def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
+        """`open_guarded` has done that already."""
+        yield True
+
+    def must_write_in_place(file: str, status: os.stat_result) -> bool:
+        """Windows swaps only a file that nobody has open, not even we, so a last write to it would be lost."""
+        return True
+
+    def give_owner(path: str, like: os.stat_result) -> None:
+        """A new file takes its rights from the folder."""
+
+    def sync_file(descriptor: int) -> None:
+        os.fsync(descriptor)
+
+    def sync_directory(directory: str) -> None:
+        """Windows cannot open a directory."""
+
+else:
+    UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
+
+    @contextmanager
+    def lock_directory(directory: str) -> Iterator[None]:
+        """The lock is on the directory itself, so there is no file to leave behind."""
+        import fcntl
+
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            yield
+        finally:
+            os.close(descriptor)
+
+    def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
+        return open(path, mode, buffering=0)
+
+    def take_lease(file: BinaryIO, stack: ExitStack) -> bool:
+        """Only Linux has leases, and grants one only to the owner of a file on a local disk."""
+        if sys.platform != "linux":
+            return False
+        import fcntl
+        import signal
+
+        lease_type = fcntl.F_RDLCK
+        if file.writable():
+            lease_type = fcntl.F_WRLCK
+        try:
+            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the default signal would kill us
+            keep_trying(partial(fcntl.fcntl, file, fcntl.F_SETLEASE, lease_type), BlockingIOError, BUSY_WAIT)
+        except BlockingIOError:
+            raise
+        except OSError:
+            return False
+        stack.callback(fcntl.fcntl, file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+        return True
+
+    @contextmanager
+    def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
+        with ExitStack() as stack:
+            yield take_lease(file, stack)
+
+    def can_give_owner(like: os.stat_result) -> bool:
+        our_groups = [os.getegid(), *os.getgroups()]
+        return os.geteuid() == 0 or (like.st_uid == os.geteuid() and like.st_gid in our_groups)
+
+    def must_write_in_place(file: str, status: os.stat_result) -> bool:
+        """A rename would part the index from its hard links, or from an owner that we cannot give back."""
+        return file == INDEX and (status.st_nlink > 1 or not can_give_owner(status))
+
+    def give_owner(path: str, like: os.stat_result) -> None:
+        now = os.lstat(path)
+        if (now.st_uid, now.st_gid) != (like.st_uid, like.st_gid) and can_give_owner(like):
+            os.chown(path, like.st_uid, like.st_gid, follow_symlinks=False)
+
+    @contextmanager
+    def if_supported() -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            if error.errno not in UNSUPPORTED:
+                raise
+
+    def sync_file(descriptor: int) -> None:
+        import fcntl
+
+        os.fsync(descriptor)
+        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops at the drive's cache
+            with if_supported():
+                fcntl.fcntl(descriptor, full_sync)
+
+    def sync_directory(directory: str) -> None:
+        descriptor = os.open(directory, os.O_RDONLY)
+        try:
+            with if_supported():
+                sync_file(descriptor)
+        finally:
+            os.close(descriptor)
+
+
+# ======================================================================================
+# Errors and their wording. Nothing from here on changes the disk.
+# ======================================================================================
+
 FAILURES = (ReachError, OSError, MemoryError)
 ADVICE_BY_ERRNO = {
     errno.EACCES: "check its owner and permissions, close any program that has it open, and run again",
@@ -306,6 +1159,14 @@ def explain(error: BaseException) -> str:
     return cause_of(error)
 
 
+@contextmanager
+def as_reach_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, MemoryError) as error:
+        raise ReachError(explain(error)) from error
+
+
 def counted(number: int, noun: str) -> str:
     if number == 1:
         return f"1 {noun}"
@@ -327,8 +1188,1450 @@ def unbroken(path: str) -> str:
 
 
 # ======================================================================================
-# The load cut (pure): what the client keeps of an index, as measured on the real one
+# Reading a folder
 # ======================================================================================
+
+
+# A FIFO must not block the open, and Windows must not translate line ends.
+READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+DISK_IS_UTF8 = sys.getfilesystemencoding() == "utf-8"
+OWN_FILE_BY_LOWER_CASE = {INDEX.lower(): INDEX, ARCHIVE.lower(): ARCHIVE}
+SYNC_CONFLICT = re.compile(r"\.sync-conflict-|\([^()]*conflicted copy")  # a (Mac's conflicted copy).md
+NUMBERED_COPY = re.compile(r"(?:MEMORY|memory-archive-index)(?: \d\d?| ?\(\d\d?\))\.md")  # MEMORY 2.md
+
+
+class Tree(NamedTuple):
+    """What a folder holds, by paths relative to it."""
+
+    notes: list[str]
+    conflict_copies: list[str]
+    symlinks: list[str]  # those of the .md files that are links
+    unread: list[Problem]
+
+
+@contextmanager
+def errors_about(path: str) -> Iterator[None]:
+    """Have an OS error name this file. Many name none, and others only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+def keep_trying(attempt: Callable[[], T], busy: type[OSError], patience: float) -> T:
+    """Repeat an attempt for as long as it raises `busy`, but for `patience` seconds at most."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with suppress(busy):
+            return attempt()
+        time.sleep(0.002)
+    return attempt()
+
+
+def patiently(attempt: Callable[[], T]) -> T:
+    """Windows denies access to a file for as long as another program, such as a virus scanner, holds it."""
+    patience = 0.0
+    if sys.platform == "win32":
+        patience = BUSY_WAIT
+    return keep_trying(attempt, PermissionError, patience)
+
+
+def read_start(path: str, limit: int) -> tuple[bytes, int]:
+    """Up to `limit` bytes of a regular file, and its size."""
+    descriptor = os.open(path, READ_FLAGS)
+    try:
+        status = os.fstat(descriptor)
+        if not stat.S_ISREG(status.st_mode):
+            raise ReachError(f"{os.path.basename(path)} is not a regular file; put one in its place")
+        wanted = min(status.st_size, limit)
+        data = os.read(descriptor, wanted)
+        while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
+            data += more
+        return data, status.st_size
+    finally:
+        os.close(descriptor)
+
+
+def read_file(path: str) -> bytes | None:
+    """A whole file, or None if there is none."""
+    with suppress(FileNotFoundError), errors_about(path):
+        if os.stat(path).st_size > MAX_FILE:
+            raise ReachError(f"{os.path.basename(path)} is over the size limit of {MAX_FILE // MIB} MiB; split it")
+        data, _ = patiently(partial(read_start, path, MAX_FILE))
+        return data
+    return None
+
+
+def first_garbled_line(data: bytes) -> int | None:
+    """The first line that is not UTF-8 text. A NUL is the sign of UTF-16."""
+    end = data.find(b"\0")
+    if end < 0:
+        end = len(data)
+    try:
+        data[:end].decode()
+    except UnicodeDecodeError as error:
+        end = error.start
+    if end == len(data):
+        return None
+    return data.count(b"\n", 0, end) + 1
+
+
+def from_disk(name: str) -> str:
+    """A file name as a text would spell it: read as UTF-8, whatever the locale says."""
+    if DISK_IS_UTF8:
+        return name
+    return os.fsencode(name).decode("utf-8", "surrogateescape")
+
+
+def to_disk(name: str) -> str:
+    if DISK_IS_UTF8:
+        return name
+    return os.fsdecode(name.encode("utf-8", "surrogateescape"))
+
+
+def file_type(path: str, follow_symlinks: bool = False) -> int | None:
+    """One of stat.S_IF*, or None if there is no file. Unlike `os.path.exists`, it hides no I/O error."""
+    try:
+        return stat.S_IFMT(os.stat(path, follow_symlinks=follow_symlinks).st_mode)
+    except OSError as error:
+        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
+            return None
+        raise
+
+
+def may_be(wanted_type: int, path: str) -> bool:
+    """Whether a path leads to this type of file. In doubt it does, so that reading it gets it reported."""
+    try:
+        return file_type(path, follow_symlinks=True) == wanted_type
+    except OSError:
+        return True
+
+
+def upwards(path: str) -> Iterator[str]:
+    """A path, and then each directory above it."""
+    yield path
+    while path != os.path.dirname(path):
+        path = os.path.dirname(path)
+        yield path
+
+
+def dangling_link(path: str) -> str | None:
+    """The symlink, at the path's end or on the way there, whose target is missing."""
+    deepest = next(filter(os.path.lexists, upwards(path)), path)
+    with suppress(OSError):  # a target that we may not look at is not missing
+        if os.path.islink(deepest) and file_type(deepest, follow_symlinks=True) is None:
+            return deepest
+    return None
+
+
+def same_place(one: str, other: str) -> bool:
+    try:
+        return os.path.samefile(one, other)
+    except (OSError, ValueError):
+        return one == other
+
+
+def expand_home(path: str) -> str:
+    if path.startswith(("~/", "~\\")):
+        return os.path.join(os.path.expanduser("~"), path[2:].lstrip("/"))
+    return path
+
+
+def parent_name(path: str) -> str:
+    return os.path.basename(os.path.dirname(path))
+
+
+def is_regular(entry: os.DirEntry[str]) -> bool:
+    return entry.is_file(follow_symlinks=False) or may_be(stat.S_IFREG, entry.path)
+
+
+def markdown_files(root: str, unread: list[Problem]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
+    pending = [""]
+    while pending:
+        directory = pending.pop()
+        if directory.count("/") > MAX_DEPTH:
+            raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
+        try:
+            with os.scandir(os.path.join(root, to_disk(directory))) as entries:
+                for entry in entries:
+                    path = directory + from_disk(entry.name)
+                    if entry.name.startswith("."):
+                        continue
+                    if entry.is_dir(follow_symlinks=False):
+                        pending.append(path + "/")
+                    elif is_markdown(path) and is_regular(entry):
+                        yield path, entry
+        except OSError as error:
+            if not directory:
+                raise
+            unread.append(Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}"))
+
+
+def is_own_file(root: str, path: str) -> bool:
+    """Whether this is the index or the archive. Where the disk ignores case, `memory.md` is the index."""
+    own = OWN_FILE_BY_LOWER_CASE.get(path.lower())
+    if own is None:
+        return False
+    return path == own or (own not in os.listdir(root) and file_type(os.path.join(root, own)) is not None)
+
+
+def is_conflict_copy(path: str) -> bool:
+    return bool(SYNC_CONFLICT.search(base_name(path).lower()) or NUMBERED_COPY.fullmatch(path))
+
+
+def list_folder(root: str) -> Tree:
+    notes = []
+    conflict_copies = []
+    symlinks = []
+    unread: list[Problem] = []
+    for path, entry in markdown_files(root, unread):
+        if entry.is_symlink():
+            symlinks.append(path)
+        if is_conflict_copy(path):
+            conflict_copies.append(path)
+        elif not is_own_file(root, path):
+            notes.append(path)
+        if len(notes) > MAX_NOTES:
+            raise ReachError(f"it holds more than the limit of {MAX_NOTES:,} notes; is this a memory folder?")
+    return Tree(sorted(notes), sorted(conflict_copies), symlinks, unread)
+
+
+class Folder:
+    """A memory folder. Of each note it keeps the frontmatter and, once they are asked for, the links."""
+
+    def __init__(self, place: Place) -> None:
+        self.place = place
+        self.spellings = (place.path, os.path.realpath(place.path))
+        self.subagent = any(parent_name(path) in AGENT_SCOPES for path in self.spellings)
+        self.tree = list_folder(place.path)
+        self.sizes: dict[str, int] = {}
+        self.garbled: dict[str, int] = {}  # the first such line of each note that has one
+        self._unread: dict[str, Problem] = {}
+        self._links: dict[str, tuple[str, ...]] = {}
+        self._prefix = os.path.join(place.path, "")
+        self.notes = {name: self._read_frontmatter(name) for name in self.tree.notes}
+        own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
+        self.catalog = Catalog(self.notes, own_names, self._is_own_directory)
+        self.prefilter = Prefilter([ARCHIVE, *self.notes])
+        self.archive = None
+        if may_be(stat.S_IFREG, self.path(ARCHIVE)):
+            self.archive = read_file(self.path(ARCHIVE))
+        self.index = read_file(self.path(INDEX))  # last, to give other writers the least time to outdate it
+
+    @property
+    def unread(self) -> list[Problem]:
+        return [*self.tree.unread, *self._unread.values()]
+
+    def path(self, name: str) -> str:
+        return self._prefix + to_disk(name)
+
+    def load(self, index: bytes | None, unit: Unit) -> Load:
+        return load_index(index or b"", unit, self.subagent)
+
+    def read(self, name: str) -> bytes:
+        """The one way to read a note. One that cannot be read counts as empty, and goes into `unread`."""
+        try:
+            data, self.sizes[name] = read_start(self.path(name), MAX_SCAN)
+        except (OSError, ReachError) as error:
+            self._unread[name] = Problem(self.path(name), f"cannot be read: {cause_of(error)}")
+            return b""
+        return data
+
+    def named_in(self, text: str, source: str = INDEX) -> set[str]:
+        """The notes, and the archive, that this text of `source` names. Naming the index leads nowhere."""
+        return self.named_in_file(text.encode(), source)
+
+    def named_in_file(self, data: bytes, source: str) -> set[str]:
+        directory = source.removesuffix(base_name(source))
+        text = self.prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
+        return self.catalog.scan(text, directory) - {INDEX}
+
+    def links(self, note: str) -> tuple[str, ...]:
+        """The other files that a note names."""
+        if note not in self._links:
+            self._links[note] = tuple(self.named_in_file(self.read(note), note) - {note})
+        return self._links[note]
+
+    def opening(self, note: str) -> tuple[str, ...]:
+        """The first lines of a note's body. Only an archive needs them, so they are not kept."""
+        _, body = split_frontmatter(decode(self.read(note)))
+        return opening_lines(body)
+
+    def _read_frontmatter(self, name: str) -> str:
+        """Every note passes through here once, so its encoding is checked here too."""
+        data = self.read(name)
+        text = decode(data)
+        is_suspect = "\ufffd" in text or "\0" in text
+        is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
+        if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
+            self.garbled[name] = line
+        frontmatter, _ = split_frontmatter(text)
+        return frontmatter
+
+    def _is_own_directory(self, written: str) -> bool:
+        """Whether a path such as `~/x/memory` means this folder. It does unless it plainly means another.
+
+        Folders are copied and synced, so a path in a note is often the one that it had elsewhere.
+        """
+        parent = parent_name(written)
+        if parent in ("", ".", "..") or parent in map(parent_name, self.spellings):
+            return True
+        if written.startswith("../"):
+            return False
+        we_have_a_slug = any(parent_name(os.path.dirname(path)) == "projects" for path in self.spellings)
+        if we_have_a_slug and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
+            return False
+        if written.startswith("//") or "\\" in written:  # on Windows, a look at such a path would ask another machine
+            return True
+        path = os.path.join(self.place.path, expand_home(to_disk(written)))
+        return not os.path.isdir(path) or same_place(path, self.place.path)
+
+
+def links_from(folder: Folder, source: str, archive: bytes | None) -> Collection[str]:
+    """The archive's bytes are passed in, since a plan asks about an archive that is not written yet."""
+    if source == ARCHIVE:
+        return folder.named_in_file(archive or b"", ARCHIVE)
+    return folder.links(source)
+
+
+def count_lost_lines(folder: Folder, load: Load) -> int:
+    """The lines past the cut that name no note."""
+    return sum(1 for line in load.lines_in("past-cut") if not folder.named_in(line.text))
+
+
+def lost_lines_remark(count: int) -> str:
+    """To follow a sentence on the lines past the cut."""
+    if count == 0:
+        return ""
+    if count == 1:
+        return " (1 names no note, so no archive brings it back)"
+    return f" ({count} name no note, so no archive brings them back)"
+
+
+def measure_reach(folder: Folder, load: Load, archive: bytes | None) -> Reach:
+    buried = folder.notes.keys() - walk(folder, load, archive, REACH).keys()
+    return Reach(len(buried), load.size.lines_past_cut, count_lost_lines(folder, load))
+
+
+def present_reach(folder: Folder, unit: Unit) -> Reach:
+    """With the index and the archive as they were read."""
+    return measure_reach(folder, folder.load(folder.index, unit), folder.archive)
+
+
+# ======================================================================================
+# A note's frontmatter (pure): read line by line, since many real notes are not valid YAML
+# ======================================================================================
+
+
+OPENING_LINES = 12  # of a body, among which to look for a description
+FRONTMATTER_OPENING = re.compile(r"""(?x)
+    (?P<above>
+        (?: \s                                # blank lines,
+          | <!-- (?: (?!-->) [\s\S] )* -->    # comments,
+          | \# .* \n                          # and titles in either style
+          | \w .* \n =+ \n
+        )*
+    )
+    --- [ \t]* (?=\n)
+""")
+FIELD_VALUE = r"""
+    (   .*                                    # a value goes on
+        (?: \n+ [ \t] .*                      # in indented lines,
+          | \n (?! [\w-]+: | \# ) .+          # and in lines right below that open no other field
+        )*
+    )
+"""
+NAME_FIELD = re.compile(r"(?ix) \n name:" + FIELD_VALUE)
+OTHER_FIELD = r"(?ix) \n (description|type|modified|metadata):" + FIELD_VALUE
+NESTED_FIELD = r"(?i)(?<![\w-])(type|modified):([^,}\n]*)"  # under metadata:, on a line or in {braces}
+FIELD_LINES = r"(?:\n(?:[\w-]+:|[ \t]).*)*"  # fields and indented lines: all that unclosed frontmatter takes in
+SINGLE_QUOTED = r"'((?:[^']|'')*)'(?: #.*)?"  # 'it''s' # remark
+DOUBLE_QUOTED = r'"((?:[^"\\]|\\.)*)"(?: #.*)?'  # "say \"go\"" # remark
+ESCAPE = r"""(?ax) \\ (?:
+      (?P<code> x[\da-fA-F]{2} | u[\da-fA-F]{4} | U00(?:0[\da-fA-F]|10)[\da-fA-F]{4} )
+    | (?P<blank> [ nrt] )
+    | (?P<itself> ["\\/] )
+)"""
+
+MERE_MARKUP = r"""(?x)
+      [-=*_|:\s]*                             # a rule, as in |---|,
+    | (?: ``` | ~~~ ) [\w`~]*                 # a fence, as in ```sh,
+    | <!-- (?: (?!-->) . )* -->               # or one comment
+"""
+
+
+class Summary(NamedTuple):
+    """What a note's frontmatter says for the archive. A field that it lacks is empty."""
+
+    description: str
+    type: str
+    modified: str
+
+
+def split_frontmatter(note: str) -> tuple[str, str]:
+    """A note's frontmatter, from the line end before its first field, and the start of its body."""
+    text = with_unix_newlines(note[:MAX_FRONTMATTER])
+    opening = FRONTMATTER_OPENING.match(text)
+    if not opening:
+        return "", text
+    rest = text[opening.end() :]
+    if opening["above"].strip() and not re.match(r"\n+[\w-]+:", rest):
+        return "", text  # a rule under a title
+    frontmatter, closing, body = rest.partition("\n---")
+    if closing:
+        return frontmatter, opening["above"] + body
+    body = re.sub(FIELD_LINES, "", rest, count=1)
+    return rest[: len(rest) - len(body)], opening["above"] + body
+
+
+def unescape(escape: re.Match[str]) -> str:
+    if escape["code"]:
+        return chr(int(escape["code"][1:], 16))
+    if escape["blank"]:
+        return " "
+    return escape["itself"]
+
+
+def single_spaced(text: str) -> str:
+    return " ".join(text.split())
+
+
+def scalar(value: str) -> str:
+    """A field's value on one line. Anything short of clean quoting is kept whole."""
+    value = single_spaced(value)
+    if not value.startswith((">", "|", "'", '"')):
+        return value
+    if quoted := re.fullmatch(SINGLE_QUOTED, value):
+        return quoted[1].replace("''", "'")
+    if quoted := re.fullmatch(DOUBLE_QUOTED, value):
+        unescaped = re.sub(ESCAPE, unescape, quoted[1])
+        pairs_joined = unescaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+        return pairs_joined.strip()
+    return re.sub(r"^[>|][-+\d]{0,2}(?: |$)", "", value)  # the mark of a folded value, as in >-
+
+
+def opening_lines(body: str) -> tuple[str, ...]:
+    """The first lines that say something, less their heading marks."""
+    lines = []
+    for line in body.split("\n", 4 * OPENING_LINES)[: 4 * OPENING_LINES]:
+        words = re.sub(r"^#+(?: |$)", "", single_spaced(line))
+        if not re.fullmatch(MERE_MARKUP, words):
+            lines.append(words[: 2 * MAX_DESCRIPTION])
+    return tuple(lines[:OPENING_LINES])
+
+
+def stated_name(frontmatter: str) -> str:
+    if field := NAME_FIELD.search(frontmatter):
+        return scalar(field[1])
+    return ""
+
+
+def summarize(frontmatter: str) -> Summary:
+    fields: dict[str, str] = {}
+    for key, value in re.findall(OTHER_FIELD, frontmatter):
+        fields.setdefault(key.lower(), value)
+    for key, value in re.findall(NESTED_FIELD, fields.get("metadata", "")):
+        fields.setdefault(key.lower(), value)
+    return Summary(scalar(fields.get("description", "")), fields.get("type", ""), fields.get("modified", ""))
+
+
+# ======================================================================================
+# Pointers: which files a text names
+# ======================================================================================
+
+
+# The grammar. `Catalog.scan` applies these in order, and nothing reaches over a line end.
+# Latin, Greek and Cyrillic put spaces between words. A letter of any other script may touch a name.
+SPACED = r"0-9A-Za-z_\xc0-\u052f\u1e00-\u1eff"
+URL_CHARACTER = r"[\w\u0300-\u036f!#$%&*+,\-./:;=?@\\^{}~]"
+URL = re.compile(rf"://(?:{URL_CHARACTER}|[(\[]{URL_CHARACTER}*[)\]]?)*")  # a bracket that it did not open ends it
+WIKILINK = re.compile(r"\[\[([^][\n]{1,1000})\]\]")  # [[stem#heading|alias]]
+NAME_START = rf"(?<![-{SPACED}])"
+LINK_TARGET = re.compile(r"""(?x)
+    \]\( [ ]* <?                            # as in [text](<my note.md#why> "title")
+    ( [^][()<>\n"'`:*]*? \.[mM][dD] )       # all of this is one name, spaces and all
+    (?= [)>\#:\s] )
+""")
+MARKUP = ("**", "~~", "-->", "->", "<--", "<-")  # bold, struck out, and arrows
+STAR_EMPHASIS = re.compile(rf"""(?x)
+    \* (?<! [{SPACED}*/] \* )               # as in *see a.md*, but not the globs a_* or sub/*
+    ( [^\s*.] (?: [^*\n]* [^\s*] )? )       # nor *.md
+    \*
+""")
+UNDERSCORE_EMPHASIS = re.compile(rf"""(?x)
+    _ (?<! [{SPACED}`/] _ ) _?_? (?=[^\s_]) # as in _see a_note.md_
+    (   (?: [^_`\n]
+          | `[^`\n]*`                       # underscores in code
+          | (?<=[^\W_]) _+ (?=[^\W_])       # or inside a word need not close it
+        )+
+    )
+    __?_? (?! [{SPACED}] | \.\w )           # and _a_.md is a file name
+""")
+SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")  # a word without one names nothing
+# Letters with their accents, separators, and what paths, anchors and globs are made of.
+WORD = re.compile(r"[-\w\u0300-\u036f\u0900-\u0963\u0966-\u0e4e./\\%~*?{}#]+")
+BREAK_IN_WORD = rf"""(?x)
+      [^\0-\x7f{SPACED}]+                   # another script
+    | (?<=\.md) (?: / | -- )                # a.md/b.md
+    | \.\.\.                                # see...a.md
+"""
+SEPARATOR = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
+
+Candidates = tuple[str, ...]  # the files that fit a name best; more than one is a tie
+MAX_TIE = 3  # enough of them to show a person
+
+
+def nfc(name: str) -> str:
+    return normalize("NFC", name)
+
+
+def caseless(name: str) -> str:
+    if name.isascii():
+        return name.lower()
+    return nfc(name).replace("\u0130", "i").lower()  # Turkish İ, which `lower` would turn into two characters
+
+
+def loose(name: str) -> str:
+    """A name with its case and its separators (`-`, `_` and space) folded."""
+    return caseless(name).replace("-", "_").replace(" ", "_")
+
+
+def is_markdown(name: str) -> bool:
+    return name[-3:].lower() == ".md"
+
+
+def stem_of(name: str) -> str:
+    if is_markdown(name):
+        return name[:-3]
+    return name
+
+
+def base_name(path: str) -> str:
+    return path.rpartition("/")[2]
+
+
+def percent_encode(data: bytes) -> str:
+    return re.sub(rb"[^-\w./]", lambda byte: b"%%%02X" % ord(byte[0]), data).decode()
+
+
+def as_path(written: str) -> str:
+    """A name as written in Markdown, with its backslashes and percent escapes put right."""
+    path = written.replace("\\", "/")
+    if "%" not in path:
+        return path
+    data = path.encode("utf-8", "surrogateescape")
+    data = re.sub(rb"%([0-9a-fA-F]{2})", lambda escape: bytes([int(escape[1], 16)]), data)
+    return data.decode("utf-8", "surrogateescape")
+
+
+def wikilink_stems(link: str) -> list[str]:
+    """The stems that a wikilink may ask for: as written, then less its `#heading`."""
+    name = link.partition("|")[0].rstrip("\\").replace("\\", "/")
+    if "#" not in name:
+        return [stem_of(name.strip())]
+    readings = [name, name.rpartition("#")[0], name.partition("#")[0]]
+    return [stem_of(reading.strip()) for reading in readings]
+
+
+def has_several_words(stem: str) -> bool:
+    """True of `no_push` and `no-push`, but not of `deploy` or `2026-01-02`."""
+    words = base_name(stem).strip("-_")
+    return bool(SEPARATOR.search(words)) and words.strip("-_0123456789") != ""
+
+
+def without_markup(text: str) -> str:
+    """Emphasis and arrows end a name, though names and globs may hold the same characters."""
+    for markup in MARKUP:
+        text = text.replace(markup, " ")
+    text = STAR_EMPHASIS.sub(lambda phrase: f" {phrase[1]} ", text)
+    return UNDERSCORE_EMPHASIS.sub(lambda phrase: f" {phrase[1]} ", text)
+
+
+def words_of(prose: str) -> set[str]:
+    """The words that may be names. Most of any text is plain letters, which are quickly ruled out."""
+    with_punctuation = filterfalse(str.isalnum, prose.split())
+    with_sign = filter(SIGN_OF_NAME.search, with_punctuation)
+    return set(WORD.findall(" ".join(with_sign)))
+
+
+def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
+    """Each way to write a name that is not plain ASCII, caseless, and what stands for a space in it."""
+    spellings = {}
+    for path in filter(re.compile(r"[^-0-9A-Za-z_./]").search, paths):
+        steps = caseless(path).split("/")
+        for depth in range(len(steps)):
+            name = "/".join(steps[depth:])
+            spellings[name.replace(" ", "%20")] = "%20"
+            spellings[name] = " "
+    return spellings
+
+
+def table_by(key: Callable[[str], str], paths: Iterable[str]) -> dict[str, Candidates]:
+    table: dict[str, Candidates] = {}
+    for path in paths:
+        name = key(path)
+        if name not in table:
+            table[name] = (path,)
+        elif len(table[name]) < MAX_TIE:
+            table[name] += (path,)
+    return table
+
+
+class NameTable:
+    """A folder's paths under one way of folding names."""
+
+    def __init__(self, paths: Collection[str], fold: Callable[[str], str]) -> None:
+        self.fold = fold
+        self.by_path = table_by(fold, paths)
+        in_subfolders = [path for path in paths if "/" in path]
+        self.by_base_name = table_by(lambda path: fold(base_name(path)), in_subfolders)
+
+    def find(self, name: str, locations: Iterable[str]) -> Candidates:
+        """What lies at the first of these locations that holds anything, else in any subfolder."""
+        for location in locations:
+            if candidates := self.by_path.get(self.fold(location)):
+                return candidates
+        if self.by_base_name:
+            return self.by_base_name.get(self.fold(name), ())
+        return ()
+
+
+class Catalog:
+    """The files of one folder, and the grammar by which a text names them.
+
+    `directory` is that of the naming file: empty, or with its final slash.
+    """
+
+    def __init__(self, notes: dict[str, str], own_names: Collection[str], is_own: Callable[[str], bool]) -> None:
+        """`notes` holds each note's frontmatter, by its path.
+
+        A path through a directory with one of `own_names` leads here, if `is_own` says so of its start.
+        """
+        self.notes = notes
+        paths = [INDEX, ARCHIVE, *notes]
+        self.own_names = own_names
+        self.is_own = is_own
+        self.exact = NameTable(paths, nfc)
+        self.caseless = NameTable(paths, caseless)
+        self.loose = NameTable(paths, loose)
+        # Notes use the same words and links over and over.
+        self.find_wikilink = cache(self._find_wikilink)
+        self.find_in_word = lru_cache(maxsize=1024)(self._find_in_word)
+        self.odd_spellings = odd_spellings(notes)
+        # A text may spell each accent as a character of its own, and İ folds to a letter that has none.
+        self.longest_odd_spelling = 2 * max((len(normalize("NFD", name)) for name in self.odd_spellings), default=0)
+
+    def scan(self, text: str, directory: str) -> set[str]:
+        """The files that a text names. A name that fits two files names neither."""
+        text = URL.sub(" ", text)
+        wikilinks = set(WIKILINK.findall(text))
+        text = self._escape_odd_names(text)
+        targets = set(LINK_TARGET.findall(text))
+        prose = without_markup(LINK_TARGET.sub(" ", text))
+        words = words_of(prose) - wikilinks
+
+        found = [self.find_wikilink(link, directory) for link in wikilinks]
+        found += [self.find_written(target, directory) for target in targets]
+        for word in words:
+            found += self.find_in_word(word, directory)
+        return {candidates[0] for candidates in found if len(candidates) == 1}
+
+    def locations(self, path: str, directory: str) -> list[str]:
+        """Where a path may lead, best first: from the naming file, from the folder, or through the folder."""
+        locations = [path]
+        if directory:
+            locations.insert(0, posixpath.join(directory, path))
+        if "/" not in path:
+            return locations
+        steps = path.split("/")
+        for depth in range(max(len(steps) - MAX_DEPTH - 1, 1), len(steps)):
+            if steps[depth - 1] in self.own_names and self.is_own("/".join(steps[:depth])):
+                locations.append("/".join(steps[depth:]))
+        return [posixpath.normpath(location) for location in locations]
+
+    def find_file(self, path: str, directory: str) -> Candidates:
+        return self._find(path, directory, self.caseless)
+
+    def find_stem(self, stem: str, directory: str) -> Candidates:
+        return self._find(stem + ".md", directory, self.loose)
+
+    def _find_wikilink(self, link: str, directory: str) -> Candidates:
+        """By stem, else by frontmatter `name:`, else by stem less its type."""
+        stems = wikilink_stems(link)
+        for stem in stems:
+            if candidates := self.find_stem(stem, directory):
+                return candidates
+        for stem in stems:
+            if aliased := self._by_frontmatter_name.get(loose(stem)) or self._find_untyped(loose(stem)):
+                return aliased
+        return ()
+
+    def find_written(self, written: str, directory: str) -> Candidates:
+        """A file name, or a bare stem of several words, as Markdown spells it."""
+        if "\\_" in written:  # Markdown's escape, unless it turns out to be a Windows path
+            candidates = self.find_written(re.sub(r"\\+_", "_", written), directory)
+            if candidates:
+                return candidates
+        path = as_path(written)
+        if is_markdown(path):
+            return self.find_file(path, directory)
+        if has_several_words(path):
+            return self.find_stem(path, directory)
+        return ()
+
+    def _find(self, path: str, directory: str, folded: NameTable) -> Candidates:
+        locations = self.locations(path, directory)
+        if locations[0] in self.notes:  # to the letter, even if another name is the same in NFC
+            return (locations[0],)
+        return self.exact.find(path, locations) or folded.find(path, locations)
+
+    def _find_untyped(self, stem: str) -> Candidates:
+        """The notes, in any subfolder, whose names are a type and then this loose stem."""
+        candidates: Candidates = ()
+        if stem and "/" not in stem:
+            for note_type in NOTE_TYPES:
+                name = f"{note_type}_{stem}.md"
+                candidates += self.loose.by_path.get(name, ()) + self.loose.by_base_name.get(name, ())
+        return candidates
+
+    def _find_in_word(self, word: str, directory: str) -> list[Candidates]:
+        """What the whole word names or, failing that, what each of its pieces does."""
+        if candidates := self._find_word(word, directory):
+            return [candidates]
+        pieces = re.split(BREAK_IN_WORD, word)
+        return [self._find_word(piece, directory) for piece in pieces if piece != word]
+
+    def _find_word(self, word: str, directory: str) -> Candidates:
+        name = word.partition("#")[0].rstrip(".?\\")
+        unwrapped = name.lstrip("{").rstrip(".?*_}")
+        if is_markdown(unwrapped):  # only after `.md` is it certain that these are no part of the name
+            name = unwrapped
+        if "*" in name or len(name) > MAX_PATH:
+            return ()
+        return self.find_written(name, directory)
+
+    def _escape_odd_names(self, text: str) -> str:
+        """Percent-encode each note's name that would not pass for one word, such as `plan (old).md`."""
+        if not self.odd_spellings:
+            return text
+        pieces = []
+        done = 0
+        for extension in re.finditer(r"\.[mM][dD]", text):
+            end = extension.end()
+            earliest = max(done, end - self.longest_odd_spelling)
+            for start in re.compile(NAME_START).finditer(text, earliest, extension.start()):
+                written = text[start.start() : end].replace("\\", "/")
+                space = self.odd_spellings.get(caseless(written))
+                if space:
+                    name = written.replace(space, " ")
+                    pieces += [text[done : start.start()], percent_encode(name.encode())]
+                    done = end
+                    break
+        return "".join(pieces) + text[done:]
+
+    @cached_property
+    def _by_frontmatter_name(self) -> dict[str, Candidates]:
+        names = {path: loose(stated_name(frontmatter)) for path, frontmatter in self.notes.items()}
+        with_name = [path for path in names if names[path]]
+        return table_by(lambda path: names[path], with_name)
+
+
+class Prefilter:
+    """Drops the lines that cannot name a note. It changes the speed of a scan, and never its answer.
+
+    A search for separators (`-` and `_`) is quick, and nearly every name has one. So take the tail of each
+    word, from its first separator on, and keep the line if some note's name has that tail.
+    """
+
+    # Case and separators are folded, and `?` stands for the characters that only the grammar can judge.
+    UNSURE = b"\\" + bytes(range(0x80, 0x100))
+    SHAPE = bytes.maketrans(b"-" + UNSURE, b"_" + b"?" * len(UNSURE)).lower()
+    TAIL = re.compile(rb"_[a-z0-9?]+(?:_[a-z0-9?]+)*")
+
+    def __init__(self, paths: Iterable[str]) -> None:
+        self.signs = {b"[[", b"%"}  # of a pointer that may show no separator
+        spellings = []
+        for path in paths:
+            stem = caseless(stem_of(base_name(path)))
+            if not SEPARATOR.search(stem):
+                self.signs.add(b".md")
+            for spelling in {stem, stem.replace(" ", "_")}:
+                if SEPARATOR.search(spelling):
+                    spellings.append(f"{spelling} _{spelling}")  # emphasis puts a separator in front
+        shape = " ".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
+        self.tails = set(self.TAIL.findall(shape))
+
+    def keep(self, text: bytes) -> bytes:
+        """The lines of a UTF-8 text that are worth a scan."""
+        shape = text.translate(self.SHAPE)
+        for sign in self.signs:
+            shape = shape.replace(sign, b"_?")
+        unsure = ord("?")
+        kept = []
+        for line, tails in zip(BytesIO(text), map(self.TAIL.findall, BytesIO(shape))):
+            if tails and (unsure in b"".join(tails) or not self.tails.isdisjoint(tails)):
+                kept.append(line)
+        return b"".join(kept)
+
+
+# ======================================================================================
+# The archive's text
+# ======================================================================================
+
+
+# Users' archives hold these lines. To reword one, move it to EARLIER_HEADER_LINES.
+MARK = "<!-- generated by memory_reach.py -->"
+ARCHIVE_TITLE = "# Archive tier"
+ARCHIVE_ADVICE = (
+    f"Notes that the loaded part of {INDEX} does not name. If a read shows only part of this file, search it.",
+    f"If {INDEX} was cut short, search that too. The entries are regenerated, so edit the notes instead.",
+)
+EARLIER_HEADER_LINES = (
+    f"Notes that the loaded part of {INDEX} does not name. This file is regenerated, so edit the notes instead.",
+)
+# As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
+ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
+CONFLICT_MARKER = r"(?:<{7}|\|{7}|>{7})(?: .*)?"
+
+# Spelled out, because what Python knows of a character depends on its version.
+CONTROL = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
+INVISIBLE = r"""(?x)
+      (?P<flag> \U0001f3f4 \U000e0067 \U000e0062 [\U000e0061-\U000e007a]{3} \U000e007f )  # of Wales, say: it stays
+    | [\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180e\u200b\u200e\u200f\u2060-\u2065\u206a-\u206f]
+    | [\u3164\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff]
+"""
+NEEDLESS_JOINER = r"(?<![^\0-\x7f\u200c\u200d])[\u200c\u200d]"  # no letter or emoji that may need it comes before
+HARMLESS_BY_MARKUP = {"<!--": "&lt;!--", "-->": "--&gt;", "```": "'''", "~~~": "~ ~ "}
+
+DATE = r"""(?ax)
+    (?<!\d) (?P<year> (?:19|20)\d\d )                      # 2026-03-02, 2026_03_02 or 20260302
+    [-_./]? (?P<month> 0[1-9]|1[0-2] )
+    [-_./]? (?P<day> 0[1-9]|[12]\d|3[01] ) (?!\d)
+    (?: [T ] (?P<hour>\d\d) : (?P<minute>\d\d) (?: : (?P<second> \d\d (?:\.\d+)? ) )?
+        [ ]? (?: (?P<zone_hours> [-+]\d\d ) :? (?P<zone_minutes> \d\d )? )?
+    )?
+"""
+
+
+def is_ours(archive: bytes | None) -> bool:
+    """Whether the archive starts with our mark. A merge may have put a conflict marker above it."""
+    start = with_unix_newlines(decode((archive or b"")[:MAX_PATH]))
+    return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
+
+
+def archive_lines(archive: bytes | None) -> list[str]:
+    """The lines of our archive that are not blank. Bytes that are not UTF-8 survive in them."""
+    if archive is None or not is_ours(archive):
+        return []
+    text = as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM)
+    return [line for line in with_unix_newlines(text).split("\n") if line.strip()]
+
+
+def listed_names(archive: bytes | None) -> list[str]:
+    entries = map(re.compile(ENTRY).match, archive_lines(archive))
+    return list(dict.fromkeys(entry[1] for entry in entries if entry))
+
+
+def others_lines(archive: bytes | None) -> list[str]:
+    """The lines of our archive that neither a release of this tool nor a merge wrote."""
+    lines = archive_lines(archive)
+    known = {MARK, ARCHIVE_TITLE, *ARCHIVE_ADVICE, *EARLIER_HEADER_LINES}
+    if any(re.fullmatch(CONFLICT_MARKER, line) for line in lines):
+        known.add("=======")  # elsewhere it underlines a heading
+    generated = re.compile(f"{ENTRY}|{CONFLICT_MARKER}$")
+    return [line for line in lines if line.rstrip() not in known and not generated.match(line)]
+
+
+def unknown_header(archive: bytes | None) -> list[str]:
+    """The prose above the entries, if we know none of it. An earlier script of this name wrote its own."""
+    lines = archive_lines(archive)
+    known = {*ARCHIVE_ADVICE, *EARLIER_HEADER_LINES}
+    if any(line.rstrip() in known for line in lines) or not listed_names(archive):
+        return []
+    return list(takewhile(lambda line: not re.match(BULLET, line), lines))
+
+
+def lines_to_carry(archive: bytes | None) -> list[str]:
+    """What others added to our archive. A merge doubles lines, so each one with words is taken once."""
+    seen = set(unknown_header(archive))
+    carried = []
+    for line in others_lines(archive):
+        if line not in seen:
+            carried.append(line)
+        if re.search(r"\w", line):
+            seen.add(line)
+    return carried
+
+
+def lines_removed(old: bytes | None, new: bytes | None) -> set[str]:
+    """Others' lines that one version of the archive has and the next lacks."""
+    return set(others_lines(old)).difference(archive_lines(new))
+
+
+def as_plain_text(text: str) -> str:
+    """Note text on one line, with nothing in it that hides, or that opens a comment or a fence."""
+    if not text.isascii():
+        text = re.sub(INVISIBLE, r"\g<flag>", text)
+        text = re.sub(NEEDLESS_JOINER, "", text)
+    text = re.sub(CONTROL, " ", text).strip()
+    for markup, harmless in HARMLESS_BY_MARKUP.items():
+        text = text.replace(markup, harmless)
+    return text
+
+
+def first_readable(candidates: Iterable[str]) -> str:
+    """The first of these texts that says anything, clipped."""
+    for candidate in candidates:
+        if "\0" in candidate:  # UTF-16 that no BOM marks would come out as garbage
+            break
+        text = as_plain_text(candidate)
+        if len(text) > MAX_DESCRIPTION:
+            return text[: MAX_DESCRIPTION - 1] + "\N{HORIZONTAL ELLIPSIS}"
+        if text:
+            return text
+    return "(no description)"
+
+
+def describe_notes(folder: Folder, summaries: dict[str, Summary]) -> dict[str, str]:
+    """Each note's description, else its first line that is no boilerplate, else its first line."""
+    descriptions = {}
+    openings = {}
+    for name, summary in summaries.items():
+        if summary.description:
+            descriptions[name] = first_readable([summary.description])
+        else:
+            openings[name] = folder.opening(name)
+    notes_by_line = Counter(line for opening in openings.values() for line in set(opening))
+    for name, opening in openings.items():
+        own_lines = [line for line in opening if notes_by_line[line] == 1]
+        descriptions[name] = first_readable([*own_lines, *opening])
+    return descriptions
+
+
+def seconds_of(text: str) -> float | None:
+    """The first date in a text, as a number to sort by. One without a zone counts as UTC."""
+    found = re.search(DATE, text)
+    if not found:
+        return None
+    from datetime import date
+
+    field = found.groupdict("0")
+    try:
+        days = date(int(field["year"]), int(field["month"]), int(field["day"])).toordinal()
+    except ValueError:
+        return None
+    zone_minutes = int(field["zone_minutes"])
+    if field["zone_hours"].startswith("-"):
+        zone_minutes = -zone_minutes
+    hours = 24 * days + int(field["hour"]) - int(field["zone_hours"])
+    minutes = 60 * hours + int(field["minute"]) - zone_minutes
+    return 60 * minutes + float(field["second"])
+
+
+def is_standing_rule(name: str, summary: Summary) -> bool:
+    """Whether a note's type, by its frontmatter or else by its name, is `feedback` or `user`."""
+    stated = scalar(summary.type).lower()
+    if stated in NOTE_TYPES:
+        return stated in ("feedback", "user")
+    return bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
+
+
+def archive_order(name: str, summary: Summary) -> tuple[bool, float, str]:
+    """A key that puts standing rules first, then the newest. It never depends on a file's time stamp."""
+    seconds = seconds_of(summary.modified) or seconds_of(name) or 0
+    return not is_standing_rule(name, summary), -seconds, nfc(name)
+
+
+def spell(folder: Folder, name: str) -> str:
+    """A note's name as it is, or percent-encoded where it would break its line or be misread."""
+    if re.fullmatch(r"[A-Za-z0-9]+(?:[-_][A-Za-z0-9]+)*\.md", name):
+        return name
+    if not re.search(f"{CONTROL}|`|<!--", name) and folder.named_in(f"`{name}`", ARCHIVE) == {name}:
+        return name
+    stem = percent_encode(os.fsencode(to_disk(stem_of(name))))
+    return stem.replace(".", "%2E") + name[-len(".md") :]
+
+
+def draft_archive(folder: Folder, load: Load, carried: list[str]) -> bytes:
+    """The archive that goes with this index. One read may show only its start, so the order matters."""
+    routes = walk(folder, load, None, REACH)
+    unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
+    summaries = {name: summarize(frontmatter) for name, frontmatter in folder.notes.items()}
+    unnamed.sort(key=lambda name: (name in routes, archive_order(name, summaries[name])))
+    descriptions = describe_notes(folder, summaries)
+    lines = [MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""]
+    for name in unnamed:
+        lines.append(f"- `{spell(folder, name)}`: {descriptions[name]}")
+    if carried:
+        lines += ["", *carried]
+    return ("\n".join(lines) + "\n").encode("utf-8", "surrogateescape")
+
+
+# ======================================================================================
+# The pointer line, and the preview of a plan
+# ======================================================================================
+
+
+# The text is fixed, since a count in it would make synced copies conflict. Version 0.1.0 takes
+# the line to end at POINTER_END, so every later wording must end there too.
+POINTER_LINK = f"- [Archive tier]({ARCHIVE})"
+POINTER_END = "Look there when this index has nothing on a topic."
+POINTER_ADVICE = "more notes, one line each; if it is too long for one read, search it with grep."
+POINTER = f"{POINTER_LINK}: {POINTER_ADVICE} {POINTER_END}"
+OUR_LINE = rf"""(?x)
+    (?<![^\r\n])
+    (?: {re.escape(POINTER)}
+      | {re.escape(POINTER_LINK)} :[ ] \d+ [ ]more[ ]notes?,[ ]one[ ]line[ ]each            # as 0.1.0 wrote it
+        (?: {re.escape("; too long for one read, so search it with grep")} )? \.[ ] {re.escape(POINTER_END)}
+      | {re.escape(POINTER_LINK)} :[ ] [\d,]+ [ ]older[ ]notes? [^\r\n]*? comes[ ]up\.      # the earlier script
+    )
+    (?: [ \t]* (?![^\r\n])  # The line ends here,
+      | (?=[-*+\#])         # or it was the file's last, and the next one was appended to it.
+    )
+"""
+TITLE = r"""(?x)
+    (?: [ \t\r]* \n | <!-- (?:(?!-->)[\s\S])* --> .* \n )*  # below blank lines and comments,
+    (?: \#[ ] .* | \w .* \n =+ [ \t\r]* ) (?: \n | \Z )     # a title in either style
+"""
+INDENTED_LINES = r"""(?x)
+    (?: [ \t]+ <!-- (?:(?!-->)[\s\S])* --> .* \n?           # an indented comment, whole,
+      | [ \t] .* \n? | \r?\n                                # other indented lines, and blank ones
+    )*
+"""
+LINES_ABOVE_A_LIST = r"(?:(?![-*+] ).+\n?|\n)*"  # every line before the first bullet
+
+
+def without_our_lines(text: str, start: int = 0) -> str:
+    """Take our lines out from `start` on, each with its line end or, if it has none, the one before it."""
+    kept = []
+    position = 0
+    for line in re.compile(OUR_LINE + r"(?P<line_end>\r\n|\r|\n)?").finditer(text, start):
+        kept.append(text[position : line.start()])
+        position = line.end()
+        if position == len(text) and not line["line_end"]:
+            return re.sub(r"\r?\n\Z", "", "".join(kept))
+    return "".join(kept) + text[position:]
+
+
+def match_end(pattern: str, text: str, position: int) -> int:
+    """The position after what the pattern matches here, if it does."""
+    match = re.compile(pattern).match(text, position)
+    if match:
+        return match.end()
+    return position
+
+
+def body_line_start(text: str) -> int:
+    """The start of the first whole line below any frontmatter."""
+    body_start = frontmatter_end(text)
+    line_start = text.rfind("\n", 0, body_start) + 1
+    if text[line_start:body_start].strip():  # the frontmatter closes in this very line
+        return next_line_start(text, body_start)
+    return line_start
+
+
+class IndexText:
+    """An index as text that can be encoded again byte for byte."""
+
+    def __init__(self, data: bytes) -> None:
+        self.codec = codec_of(data)
+        self.errors = "surrogatepass"
+        if self.codec == "utf-8":
+            self.errors = "surrogateescape"
+        try:
+            text = data.decode(self.codec, self.errors)
+        except UnicodeDecodeError as error:
+            raise ReachError(f"{INDEX} is damaged {self.codec.upper()}; save it as UTF-8 and run again") from error
+        self.text = text.removeprefix(BOM)
+        self.bom = text.removesuffix(self.text)
+        self.our_line = re.search(OUR_LINE, self.text)
+        self.bare_text = without_our_lines(self.text)
+        self.bare = self._encode(self.bare_text)
+
+    def placements(self) -> Iterator[bytes]:
+        """The index with one pointer in it, for each place where that may stand, best first."""
+        if self.our_line:
+            start, end = self.our_line.span()
+            updated = self.text[:start] + POINTER + self.text[end:]
+            yield self._encode(without_our_lines(updated, start + len(POINTER)))
+        text = self.bare_text
+        top = body_line_start(text)
+        under_title = match_end(TITLE, text, top)
+        under_indented = match_end(INDENTED_LINES, text, under_title)
+        above_first_item = match_end(LINES_ABOVE_A_LIST, text, top)
+        for position in under_title, under_indented, top, above_first_item, len(text):
+            yield self._encode(text[:position] + self._line_after(text[:position]) + text[position:])
+
+    def _line_after(self, before: str) -> str:
+        """The pointer with one line end, in the style of the index's first."""
+        newline = "\n"
+        if re.match(r".*\r\n", self.text):
+            newline = "\r\n"
+        if not before or before.endswith("\n"):
+            return POINTER + newline
+        if before.endswith("\r"):  # a lone LF would merge with this CR, and undo would take both
+            return "\r\n" + POINTER
+        return newline + POINTER
+
+    def _encode(self, text: str) -> bytes:
+        return (self.bom + text).encode(self.codec, self.errors)
+
+
+def dropped_words(index: bytes) -> list[str]:
+    """All that a project's index has in frontmatter and in top-level comments, wherever the cut falls."""
+    return " ".join(text for zone, text in split_dropped(decode(index)) if zone in DROPPED).split()
+
+
+def place_pointer(folder: Folder, index: IndexText) -> bytes:
+    """The index with the pointer where it loads, and where it neither hides a line nor uncovers one."""
+    dropped = dropped_words(index.bare)
+    for placed in index.placements():
+        load = folder.load(placed, "bytes")
+        if load.file_excess:
+            raise ReachError(f"no pointer would load, as {INDEX} would be over {MAX_INDEX // MIB} MiB; shorten it")
+        keeps_meaning = folder.subagent or dropped_words(placed) == dropped
+        if POINTER in load.loaded and keeps_meaning:
+            return placed
+    raise ReachError(f"there is no safe place for the pointer at the top of {INDEX}; start it with a `# Title` line")
+
+
+def plan_for(folder: Folder, index: bytes | None, archive: bytes | None) -> Plan:
+    return Plan(Change(INDEX, folder.index, index), Change(ARCHIVE, folder.archive, archive))
+
+
+def plan_nothing(folder: Folder) -> Plan:
+    return plan_for(folder, folder.index, folder.archive)
+
+
+def users_loaded_lines(load: Load) -> list[Part]:
+    return [line for line in load.lines_in("loaded") if not re.match(OUR_LINE, line.text)]
+
+
+def plan_details(folder: Folder, plan: Plan, before: Load, after: Load, undo: bool) -> PlanDetails:
+    pushed = users_loaded_lines(before)[len(users_loaded_lines(after)) :]
+    leftovers = []
+    if undo and plan.archive_change.new is None:
+        leftovers = [line for line in after.lines_in(*BODY) if ARCHIVE in folder.named_in(line.text)]
+    pointer = None
+    if our_line := re.search(OUR_LINE, decode(plan.index_change.new or b"")):
+        pointer = our_line[0]
+    old_names = dict.fromkeys(listed_names(plan.archive_change.old))
+    new_names = dict.fromkeys(listed_names(plan.archive_change.new))
+    return PlanDetails(
+        pointer=pointer,
+        added=[name for name in new_names if name not in old_names],
+        dropped=[name for name in old_names if name not in new_names],
+        pushed={line.line: line.text.rstrip() for line in pushed},
+        carried=len(lines_to_carry(plan.archive_change.new)),
+        removed=len(lines_removed(plan.archive_change.old, plan.archive_change.new)),
+        leftovers={line.line: line.text.rstrip() for line in leftovers},
+    )
+
+
+def needs_no_archive(folder: Folder, unit: Unit) -> bool:
+    """A folder that nobody asked for by name is left alone while it has nothing buried and no archive."""
+    if not folder.place.discovered or is_ours(folder.archive):
+        return False
+    return present_reach(folder, unit).beyond == 0
+
+
+def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
+    old_load = folder.load(plan.index_change.old, unit)
+    new_load = folder.load(plan.index_change.new, unit)
+    before = measure_reach(folder, old_load, plan.archive_change.old)
+    after = before
+    if plan.pending:
+        after = measure_reach(folder, new_load, plan.archive_change.new)
+    if after.beyond and is_ours(plan.archive_change.new) and folder.index is not None:
+        raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
+    outcomes = []
+    for change in plan.changes:
+        state: State = "unchanged"
+        if change.action:
+            state = "planned"
+        outcomes.append(Outcome(folder.path(change.file), change.action, state, changed=False, backup=None))
+    return Archived(
+        path=folder.place.path,
+        listed=len(listed_names(plan.archive_change.new)),
+        beyond_before=before.beyond,
+        after=after,
+        changes=outcomes,
+        details=plan_details(folder, plan, old_load, new_load, undo),
+        findings=blocking_findings(folder),
+    )
+
+
+# ======================================================================================
+# Findings, part 1: the index's links
+# ======================================================================================
+
+
+CODE_SPAN = r"(?s)```.*?```|~~~.*?~~~|`[^`\n]*`"
+INDEX_LINK = r"""(?x)
+      \[\[ (?P<wikilink> [^][]+ ) \]\] (?!\()
+    | \[ [^][]* (?: \[ [^][]* \] [^][]* ){0,4} \]                       # [text], which may hold [brackets],
+      \( (?P<target> <[^<>]*> | [^()]* (?: \( [^()]* \) [^()]* ){0,4} )  # then (target (1).md "title")
+    | ^ \[ [^][]+ \]: (?P<definition> .* )                              # [label]: target
+"""
+LINK_PATH = r"""(?ix)
+    \s* <?                                                              # as in <a b.md#why> "title"
+    ( [^\s:<>"] [^:<>"]*? \.md )                                        # a path, which is no URL,
+    (?: $ | [>\#] | \s+ (?: ["'(] | $ ) )                               # up to its end, anchor or title
+"""
+OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
+ENTRY_LEAD = r"(?:<\w+>|\[[xX]\]|[\W\d_\u2139])*"  # tags, a ticked box, marks, numbers and emoji
+
+
+class Link(NamedTuple):
+    """A link in the index."""
+
+    line: int
+    target: str
+    is_wikilink: bool
+    is_entry: bool  # it is the first of its line, and opens that line or a table cell
+
+
+def opens_cell(lead: str) -> bool:
+    """Whether what stands before a link holds no words since the start of the line or table cell."""
+    return bool(re.fullmatch(ENTRY_LEAD, lead.rpartition("|")[2]))
+
+
+def index_links(load: Load) -> Iterator[Link]:
+    """Each wikilink, and each Markdown link to a .md file, outside code."""
+    prose = []
+    for part in load.parts:
+        if part.zone in BODY:
+            text = re.sub(CODE_SPAN, lambda code: "code" + "\n" * code[0].count("\n"), part.text)
+            prose.append(part._replace(text=text))
+    for line in numbered_lines(prose):
+        for number, link in enumerate(re.finditer(INDEX_LINK, line.text)):
+            is_entry = number == 0 and link["definition"] is None and opens_cell(line.text[: link.start()])
+            if link["wikilink"]:
+                yield Link(line.line, link["wikilink"], True, is_entry)
+            elif path := re.match(LINK_PATH, (link["target"] or link["definition"] or "")[:MAX_PATH]):
+                yield Link(line.line, path[1], False, is_entry)
+
+
+def is_project_file(place: Place, path: str) -> bool:
+    """If the project is not known, the folder may lie inside it, so each directory above is tried."""
+    directories = list(upwards(os.path.dirname(place.path)))
+    if place.project:
+        directories = [place.project]
+    return any(os.path.exists(os.path.join(directory, to_disk(path))) for directory in directories)
+
+
+def is_dead(folder: Folder, link: Link) -> bool:
+    """Whether a link that finds no note was meant for one. Other links lead elsewhere, which is normal."""
+    if link.is_wikilink:
+        stem = wikilink_stems(link.target)[-1]
+        return link.is_entry and not re.match(OUTSIDE, stem) and not os.path.exists(folder.path(stem))
+    path = as_path(link.target)
+    inside = [location for location in folder.catalog.locations(path, "") if not re.match(OUTSIDE, location)]
+    if not inside or any(os.path.exists(folder.path(location)) for location in inside):
+        return False
+    if any(os.path.isdir(folder.path(posixpath.dirname(location))) for location in inside):
+        return True
+    return link.is_entry and not is_project_file(folder.place, inside[0])
+
+
+def sameness_key(path: str) -> str:
+    """What stays of a name when its note is moved, or its case, separators or type change."""
+    stem = loose(stem_of(base_name(path)))
+    first_word, _, rest = stem.partition("_")
+    if rest and first_word in NOTE_TYPES:
+        stem = rest
+    return re.sub(r"(?<!\d)_|_(?!\d)", "", stem)  # 1_11 and 11_1 differ
+
+
+def dead_link_findings(folder: Folder, links: list[Link]) -> Iterator[Finding]:
+    notes_by_base_name = table_by(base_name, folder.notes)
+    notes_by_key = table_by(sameness_key, folder.notes)
+    for link in links:
+        path = as_path(link.target)
+        shown = unbroken(link.target)
+        if link.is_wikilink:
+            path = wikilink_stems(link.target)[-1]
+            shown = f"[[{link.target}]]"
+        same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), ())
+        advice = "restore it or remove the link"
+        if len(same) == 1:
+            advice = f"did you mean {unbroken(same[0])}?"
+        yield Finding("dead-link", INDEX, link.line, f"{shown} does not exist; {advice}", private=True)
+
+
+def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
+    entry_lines: dict[str, int] = {}
+    dead = []
+    for link in index_links(load):
+        if link.is_wikilink:
+            candidates = folder.catalog.find_wikilink(link.target, "")
+        else:
+            candidates = folder.catalog.find_file(link.target, "") or folder.catalog.find_written(link.target, "")
+        if not candidates or candidates == (ARCHIVE,):
+            if is_dead(folder, link):
+                dead.append(link)
+        elif link.is_entry and len(candidates) == 1 and candidates[0] in folder.notes:
+            first_line = entry_lines.setdefault(candidates[0], link.line)
+            if first_line != link.line:
+                message = f"{unbroken(candidates[0])} already has an entry at line {first_line}; merge the two"
+                yield Finding("duplicate-entry", INDEX, link.line, message, private=True)
+    if dead:
+        yield from dead_link_findings(folder, dead)
+
+
+# ======================================================================================
+# Findings, part 2: the cut, the files and the counts
+# ======================================================================================
+
+
+LONGEST_LINES = 3  # how many of them `past-cut` names
+RETIRE_ADVICE = "retire old notes by moving them into a dot-folder such as .retired/"
+
+
+def blocking_findings(folder: Folder) -> list[Finding]:
+    """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
+    findings = list(folder.place.findings)
+    if folder.index is None and folder.notes:
+        advice = "create it, even empty, and run `archive`"
+        for name in folder.notes:
+            if name.lower() == INDEX.lower():
+                advice = f"rename {name} to {INDEX}"
+        findings.append(Finding("stranded", INDEX, None, f"there is no index, so nothing loads these notes; {advice}"))
+    if line := merge_conflict_line(folder.index or b""):
+        message = "git's conflict markers start here; keep the lines that you want and delete the markers"
+        findings.append(Finding("merge-conflict", INDEX, line, message))
+    return findings
+
+
+def encoding_findings(folder: Folder) -> Iterator[Finding]:
+    index = folder.index or b""
+    if line := first_garbled_line(index):
+        fault = "has bytes that are not UTF-8 text"
+        if codec_of(index) != "utf-8":
+            fault = f"is {codec_of(index).upper()}, not UTF-8"
+        yield Finding("encoding", INDEX, line, f"the index {fault}, so the client garbles some of it; save it as UTF-8")
+    for name, line in folder.garbled.items():
+        message = "this is not UTF-8 text, so its pointers and its description may be lost; save it as UTF-8"
+        yield Finding("encoding", name, line, message, private=True)
+
+
+def what_must_go(load: Load, unit: Unit) -> str:
+    if load.file_excess:
+        return f"{load.file_excess:,} bytes to get under the {MAX_INDEX // MIB} MiB limit on the whole file"
+    excesses = []
+    if load.size.lines > MAX_LINES:
+        excesses.append(f"{counted(load.size.lines - MAX_LINES, 'line')} for the {MAX_LINES}-line limit")
+    if load.size.size_in(unit) > MAX_SIZE:
+        excesses.append(f"{load.size.size_in(unit) - MAX_SIZE:,} {unit} for the size limit")
+    return " and ".join(excesses)
+
+
+def past_cut_message(folder: Folder, load: Load, unit: Unit) -> str:
+    message = f"{counted(load.size.lines_past_cut, 'line')} from here on cannot load"
+    message += lost_lines_remark(count_lost_lines(folder, load))
+    message += f"; shorten the index by {what_must_go(load, unit)}"
+    if load.size.size_in(unit) > MAX_SIZE:
+        sizes: Counter[int] = Counter()
+        for line in load.lines_in(*BODY):
+            sizes[line.line] += size_of(line.text, unit, "utf-8")
+        longest = [f"{number} ({size:,} {unit})" for number, size in sizes.most_common(LONGEST_LINES)]
+        message += f"; longest lines: {', '.join(longest)}"
+    return message
+
+
+def cut_findings(folder: Folder, load: Load, unit: Unit) -> Iterator[Finding]:
+    lines = load.size.lines
+    size = load.size.size_in(unit)
+    if load.size.lines_past_cut:
+        first = next(part.line for part in load.parts if part.zone == "past-cut")
+        yield Finding("past-cut", INDEX, first, past_cut_message(folder, load, unit))
+    elif lines >= NEAR_CUT * MAX_LINES or size >= NEAR_CUT * MAX_SIZE:
+        room = f"{counted(MAX_LINES - lines, 'line')} and {MAX_SIZE - size:,} {unit}"
+        yield Finding("near-cut", INDEX, None, f"room for only {room} more; shorten the index soon")
+
+
+def hidden_findings(folder: Folder, load: Load) -> Iterator[Finding]:
+    hidden = folder.named_in(load.text_in(*DROPPED)) - {ARCHIVE}
+    if not hidden:
+        return
+    hidden -= folder.named_in(load.text_in(*BODY))
+    for line in load.lines_in(*DROPPED):
+        where = "frontmatter"
+        if line.zone == "comment":
+            where = "a comment"
+        for name in sorted(folder.named_in(line.text) & hidden):
+            hidden.remove(name)
+            message = f"{unbroken(name)} is named only in {where}, which never loads; move it out"
+            yield Finding("hidden-entry", INDEX, line.line, message, private=True)
+
+
+def file_findings(folder: Folder, at_step_one: Collection[str]) -> Iterator[Finding]:
+    too_long = f"bytes is too long for one read (an estimated {ONE_READ:,})"
+    for name, size in folder.sizes.items():
+        if size > ONE_READ and name in at_step_one and folder.links(name):
+            message = f"{size:,} {too_long}, so the notes that it names late may be missed; split it or {RETIRE_ADVICE}"
+            yield Finding("long-file", name, None, message, private=True)
+        if size > MAX_SCAN:
+            message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
+            yield Finding("partly-scanned", name, None, message, private=True)
+    archive_size = len(folder.archive or b"")
+    if archive_size > ONE_READ and ARCHIVE in at_step_one:
+        message = f"{archive_size:,} {too_long}, so the agent must search it; to shorten it, {RETIRE_ADVICE}"
+        yield Finding("long-file", ARCHIVE, None, message)
+    for name in folder.tree.conflict_copies:
+        message = "a sync-conflict copy, not counted as a note; merge it into the original and delete it"
+        yield Finding("conflict-copy", name, None, message, private=True)
+
+
+def archive_findings(folder: Folder, at_step_one: Collection[str], unit: Unit) -> Iterator[Finding]:
+    if not is_ours(folder.archive) or folder.unread:
+        return
+    if ARCHIVE not in at_step_one:
+        yield Finding("stale-archive", ARCHIVE, None, "the loaded index does not name it; run `archive --apply`")
+        return
+    units: set[Unit] = {unit, "bytes"}  # an archive made by the cautious default is good for either
+    advice = "run `archive --apply`"
+    try:
+        if not all(plan_archive(folder, each).pending for each in units):
+            return
+    except ReachError as refusal:
+        advice = str(refusal)
+    yield Finding("stale-archive", ARCHIVE, None, f"it or its pointer line is out of date; {advice}")
+
+
+def is_buried(route: Route | None) -> bool:
+    return route is None or route.steps > REACH
+
+
+def count_notes(routes: Collection[Route | None]) -> Counts:
+    in_reach = [route.via for route in routes if route and not is_buried(route)]
+    in_index = in_reach.count(INDEX)
+    in_archive = in_reach.count(ARCHIVE)
+    return Counts(
+        notes=len(routes),
+        in_index=in_index,
+        via_file=len(in_reach) - in_index - in_archive,
+        in_archive=in_archive,
+        beyond=len(routes) - len(in_reach),
+        no_route=list(routes).count(None),
+    )
+
+
+def reach_by_other_unit(folder: Folder, load: Load, unit: Unit) -> Reach | None:
+    if load.size.bytes == load.size.chars:
+        return None
+    other = folder.load(folder.index, OTHER_UNIT[unit])
+    if other.loaded == load.loaded:
+        return None
+    return measure_reach(folder, other, folder.archive)
+
+
+# ======================================================================================
+# The client's ways, part 1 (pure): what it drops from an index, as measured on the real one
+# ======================================================================================
+
 
 BOM = "\ufeff"
 CODEC_BY_BOM = {
@@ -570,8 +2873,8 @@ def split_dropped(text: str) -> Iterator[tuple[Zone, str]]:
     yield "loaded", body[position:]
 
 
-def charge(zone: Zone, text: str, codec: str) -> str:
-    """What a piece puts on the scales. The client reads UTF-16 as UTF-8, so there it can drop nothing."""
+def measured_text(zone: Zone, text: str, codec: str) -> str:
+    """What of a piece counts toward the limits. The client reads UTF-16 as UTF-8, so there it drops nothing."""
     if zone == "loaded":
         return text
     if codec == "utf-8":
@@ -591,68 +2894,20 @@ def count_lines(text: str) -> int:
     return text.count("\n") + 1
 
 
-def cut(text: str, unit: Unit, codec: str) -> str:
-    """The whole lines that fit both limits or, if the first line alone is over, its start."""
-    lines = "\n".join(text.split("\n", MAX_LINES)[:MAX_LINES])
-    room = MAX_SIZE
-    if unit == "chars" and codec == "utf-8":
-        codec = "utf-16-le"
-        room = 2 * MAX_SIZE
-    fitting = lines.encode(codec)[:room].decode(codec, "ignore")
-    if fitting == lines:
-        return lines
-    last_line_end = lines.rfind("\n", 0, len(fitting) + 1)
-    if last_line_end < 0:
-        return fitting
-    return lines[:last_line_end]
-
-
 def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> list[Part]:
     """Give each piece its line number, and split the pieces where `room` characters are used up."""
     parts = []
     line = 1
     for zone, text in pieces:
-        charged = len(charge(zone, text, codec))
+        taken = len(measured_text(zone, text, codec))
         kept = text
-        if charged > room:
+        if taken > room:
             kept = text[:room]
         parts.append(Part(zone, line, kept))
         parts.append(Part("past-cut", line + kept.count("\n"), text[len(kept) :]))
         line += text.count("\n")
-        room = max(room - charged, 0)
+        room = max(room - taken, 0)
     return [part for part in parts if part.text]
-
-
-def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
-    """Drop frontmatter and comments, trim, and cut. A subagent's index is only trimmed and cut."""
-    codec = codec_of(data)
-    pieces: list[tuple[Zone, str]] = []
-    if codec != "utf-8":
-        pieces.append(("frontmatter", BOM))  # read as UTF-8, it takes room too
-    if subagent:
-        pieces.append(("loaded", decode(data)))
-        file_excess = 0
-    else:
-        pieces.extend(split_dropped(decode(data)))
-        file_excess = max(len(data) - MAX_INDEX, 0)
-
-    untrimmed = "".join(charge(zone, text, codec) for zone, text in pieces)
-    measured = untrimmed.strip(BLANKS)
-    loaded = ""
-    if not file_excess:
-        loaded = cut(measured, unit, codec)
-    lost = measured[len(loaded) :].removeprefix("\n")
-
-    room = len(untrimmed)
-    if lost:
-        room = len(untrimmed.rstrip(BLANKS)) - len(lost)
-    size = IndexSize(
-        lines=count_lines(measured),
-        bytes=size_of(measured, "bytes", codec),
-        chars=size_of(measured, "chars", codec),
-        lines_past_cut=count_lines(lost),
-    )
-    return Load(number_parts(pieces, room, codec), loaded, size, file_excess)
 
 
 def merge_conflict_line(index: bytes) -> int | None:
@@ -678,2190 +2933,9 @@ def merge_conflict_line(index: bytes) -> int | None:
 
 
 # ======================================================================================
-# A note's frontmatter (pure): read line by line, since many real notes are not valid YAML
+# The client's ways, part 2: projects and their slugs
 # ======================================================================================
 
-OPENING_LINES = 12  # of a body, among which to look for a description
-FRONTMATTER_OPENING = re.compile(r"""(?x)
-    (?P<above>
-        (?: \s                                # blank lines,
-          | <!-- (?: (?!-->) [\s\S] )* -->    # comments,
-          | \# .* \n                          # and titles in either style
-          | \w .* \n =+ \n
-        )*
-    )
-    --- [ \t]* (?=\n)
-""")
-FIELD_VALUE = r"""
-    (   .*                                    # a value goes on
-        (?: \n+ [ \t] .*                      # in indented lines,
-          | \n (?! [\w-]+: | \# ) .+          # and in lines right below that open no other field
-        )*
-    )
-"""
-NAME_FIELD = re.compile(r"(?ix) \n name:" + FIELD_VALUE)
-OTHER_FIELD = r"(?ix) \n (description|type|modified|metadata):" + FIELD_VALUE
-NESTED_FIELD = r"(?i)(?<![\w-])(type|modified):([^,}\n]*)"  # under metadata:, on a line or in {braces}
-FIELD_LINES = r"(?:\n(?:[\w-]+:|[ \t]).*)*"  # fields and indented lines: all that unclosed frontmatter takes in
-SINGLE_QUOTED = r"'((?:[^']|'')*)'(?: #.*)?"  # 'it''s' # remark
-DOUBLE_QUOTED = r'"((?:[^"\\]|\\.)*)"(?: #.*)?'  # "say \"go\"" # remark
-ESCAPE = r"""(?ax) \\ (?:
-      (?P<code> x[\da-fA-F]{2} | u[\da-fA-F]{4} | U00(?:0[\da-fA-F]|10)[\da-fA-F]{4} )
-    | (?P<blank> [ nrt] )
-    | (?P<itself> ["\\/] )
-)"""
-
-MERE_MARKUP = r"""(?x)
-      [-=*_|:\s]*                             # a rule, as in |---|,
-    | (?: ``` | ~~~ ) [\w`~]*                 # a fence, as in ```sh,
-    | <!-- (?: (?!-->) . )* -->               # or one comment
-"""
-
-
-class Summary(NamedTuple):
-    """What a note's frontmatter says for the archive. A field that it lacks is empty."""
-
-    description: str
-    type: str
-    modified: str
-
-
-def split_frontmatter(note: str) -> tuple[str, str]:
-    """A note's frontmatter, from the line end before its first field, and the start of its body."""
-    text = with_unix_newlines(note[:MAX_FRONTMATTER])
-    opening = FRONTMATTER_OPENING.match(text)
-    if not opening:
-        return "", text
-    rest = text[opening.end() :]
-    if opening["above"].strip() and not re.match(r"\n+[\w-]+:", rest):
-        return "", text  # a rule under a title
-    frontmatter, closing, body = rest.partition("\n---")
-    if closing:
-        return frontmatter, opening["above"] + body
-    body = re.sub(FIELD_LINES, "", rest, count=1)
-    return rest[: len(rest) - len(body)], opening["above"] + body
-
-
-def unescape(escape: re.Match[str]) -> str:
-    if escape["code"]:
-        return chr(int(escape["code"][1:], 16))
-    if escape["blank"]:
-        return " "
-    return escape["itself"]
-
-
-def single_spaced(text: str) -> str:
-    return " ".join(text.split())
-
-
-def scalar(value: str) -> str:
-    """A field's value on one line. Anything short of clean quoting is kept whole."""
-    value = single_spaced(value)
-    if not value.startswith((">", "|", "'", '"')):
-        return value
-    if quoted := re.fullmatch(SINGLE_QUOTED, value):
-        return quoted[1].replace("''", "'")
-    if quoted := re.fullmatch(DOUBLE_QUOTED, value):
-        unescaped = re.sub(ESCAPE, unescape, quoted[1])
-        pairs_joined = unescaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
-        return pairs_joined.strip()
-    return re.sub(r"^[>|][-+\d]{0,2}(?: |$)", "", value)  # the mark of a folded value, as in >-
-
-
-def opening_lines(body: str) -> tuple[str, ...]:
-    """The first lines that say something, less their heading marks."""
-    lines = []
-    for line in body.split("\n", 4 * OPENING_LINES)[: 4 * OPENING_LINES]:
-        words = re.sub(r"^#+(?: |$)", "", single_spaced(line))
-        if not re.fullmatch(MERE_MARKUP, words):
-            lines.append(words[: 2 * MAX_DESCRIPTION])
-    return tuple(lines[:OPENING_LINES])
-
-
-def stated_name(frontmatter: str) -> str:
-    if field := NAME_FIELD.search(frontmatter):
-        return scalar(field[1])
-    return ""
-
-
-def summarize(frontmatter: str) -> Summary:
-    fields: dict[str, str] = {}
-    for key, value in re.findall(OTHER_FIELD, frontmatter):
-        fields.setdefault(key.lower(), value)
-    for key, value in re.findall(NESTED_FIELD, fields.get("metadata", "")):
-        fields.setdefault(key.lower(), value)
-    return Summary(scalar(fields.get("description", "")), fields.get("type", ""), fields.get("modified", ""))
-
-
-# ======================================================================================
-# Pointers (pure): which files a text names
-# ======================================================================================
-
-# The grammar. `Catalog.scan` applies these in order, and nothing reaches over a line end.
-# Latin, Greek and Cyrillic put spaces between words. A letter of any other script may touch a name.
-SPACED = r"0-9A-Za-z_\xc0-\u052f\u1e00-\u1eff"
-URL_CHARACTER = r"[\w\u0300-\u036f!#$%&*+,\-./:;=?@\\^{}~]"
-URL = re.compile(rf"://(?:{URL_CHARACTER}|[(\[]{URL_CHARACTER}*[)\]]?)*")  # a bracket that it did not open ends it
-WIKILINK = re.compile(r"\[\[([^][\n]{1,1000})\]\]")  # [[stem#heading|alias]]
-NAME_START = rf"(?<![-{SPACED}])"
-LINK_TARGET = re.compile(r"""(?x)
-    \]\( [ ]* <?                            # as in [text](<my note.md#why> "title")
-    ( [^][()<>\n"'`:*]*? \.[mM][dD] )       # all of this is one name, spaces and all
-    (?= [)>\#:\s] )
-""")
-MARKUP = ("**", "~~", "-->", "->", "<--", "<-")  # bold, struck out, and arrows
-STAR_EMPHASIS = re.compile(rf"""(?x)
-    \* (?<! [{SPACED}*/] \* )               # as in *see a.md*, but not the globs a_* or sub/*
-    ( [^\s*.] (?: [^*\n]* [^\s*] )? )       # nor *.md
-    \*
-""")
-UNDERSCORE_EMPHASIS = re.compile(rf"""(?x)
-    _ (?<! [{SPACED}`/] _ ) _?_? (?=[^\s_]) # as in _see a_note.md_
-    (   (?: [^_`\n]
-          | `[^`\n]*`                       # underscores in code
-          | (?<=[^\W_]) _+ (?=[^\W_])       # or inside a word need not close it
-        )+
-    )
-    __?_? (?! [{SPACED}] | \.\w )           # and _a_.md is a file name
-""")
-SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")  # a word without one names nothing
-# Letters with their accents, joints, and what paths, anchors and globs are made of.
-WORD = re.compile(r"[-\w\u0300-\u036f\u0900-\u0963\u0966-\u0e4e./\\%~*?{}#]+")
-BREAK_IN_WORD = rf"""(?x)
-      [^\0-\x7f{SPACED}]+                   # another script
-    | (?<=\.md) (?: / | -- )                # a.md/b.md
-    | \.\.\.                                # see...a.md
-"""
-JOINT = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
-
-Fits = tuple[str, ...]  # the files that fit a name best; more than one is a tie
-MAX_TIE = 3  # enough of them to show a person
-
-
-def nfc(name: str) -> str:
-    return normalize("NFC", name)
-
-
-def caseless(name: str) -> str:
-    if name.isascii():
-        return name.lower()
-    return nfc(name).replace("\u0130", "i").lower()  # Turkish İ, which `lower` would turn into two characters
-
-
-def loose(name: str) -> str:
-    """A name with its case and its joints (`-`, `_` and space) folded."""
-    return caseless(name).replace("-", "_").replace(" ", "_")
-
-
-def is_markdown(name: str) -> bool:
-    return name[-3:].lower() == ".md"
-
-
-def stem_of(name: str) -> str:
-    if is_markdown(name):
-        return name[:-3]
-    return name
-
-
-def base_name(path: str) -> str:
-    return path.rpartition("/")[2]
-
-
-def percent_encode(data: bytes) -> str:
-    return re.sub(rb"[^-\w./]", lambda byte: b"%%%02X" % ord(byte[0]), data).decode()
-
-
-def as_path(written: str) -> str:
-    """A name as written in Markdown, with its backslashes and percent escapes put right."""
-    path = written.replace("\\", "/")
-    if "%" not in path:
-        return path
-    data = path.encode("utf-8", "surrogateescape")
-    data = re.sub(rb"%([0-9a-fA-F]{2})", lambda escape: bytes([int(escape[1], 16)]), data)
-    return data.decode("utf-8", "surrogateescape")
-
-
-def wikilink_stems(link: str) -> list[str]:
-    """The stems that a wikilink may ask for: as written, then less its `#heading`."""
-    name = link.partition("|")[0].rstrip("\\").replace("\\", "/")
-    if "#" not in name:
-        return [stem_of(name.strip())]
-    readings = [name, name.rpartition("#")[0], name.partition("#")[0]]
-    return [stem_of(reading.strip()) for reading in readings]
-
-
-def has_several_words(stem: str) -> bool:
-    """True of `no_push` and `no-push`, but not of `deploy` or `2026-01-02`."""
-    words = base_name(stem).strip("-_")
-    return bool(JOINT.search(words)) and words.strip("-_0123456789") != ""
-
-
-def without_markup(text: str) -> str:
-    """Emphasis and arrows end a name, though names and globs may hold the same characters."""
-    for markup in MARKUP:
-        text = text.replace(markup, " ")
-    text = STAR_EMPHASIS.sub(lambda phrase: f" {phrase[1]} ", text)
-    return UNDERSCORE_EMPHASIS.sub(lambda phrase: f" {phrase[1]} ", text)
-
-
-def words_of(prose: str) -> set[str]:
-    """The words that may be names. Most of any text is plain letters, which are quickly ruled out."""
-    with_punctuation = filterfalse(str.isalnum, prose.split())
-    with_sign = filter(SIGN_OF_NAME.search, with_punctuation)
-    return set(WORD.findall(" ".join(with_sign)))
-
-
-def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
-    """Each way to write a name that is not plain ASCII, caseless, and what stands for a space in it."""
-    spellings = {}
-    for path in filter(re.compile(r"[^-0-9A-Za-z_./]").search, paths):
-        steps = caseless(path).split("/")
-        for depth in range(len(steps)):
-            name = "/".join(steps[depth:])
-            spellings[name.replace(" ", "%20")] = "%20"
-            spellings[name] = " "
-    return spellings
-
-
-def table_by(key: Callable[[str], str], paths: Iterable[str]) -> dict[str, Fits]:
-    table: dict[str, Fits] = {}
-    for path in paths:
-        name = key(path)
-        if name not in table:
-            table[name] = (path,)
-        elif len(table[name]) < MAX_TIE:
-            table[name] += (path,)
-    return table
-
-
-class NameTable:
-    """A folder's paths under one way of folding names."""
-
-    def __init__(self, paths: Collection[str], fold: Callable[[str], str]) -> None:
-        self.fold = fold
-        self.by_path = table_by(fold, paths)
-        in_subfolders = [path for path in paths if "/" in path]
-        self.by_base_name = table_by(lambda path: fold(base_name(path)), in_subfolders)
-
-    def find(self, name: str, locations: Iterable[str]) -> Fits:
-        """What lies at the first of these locations that holds anything, else in any subfolder."""
-        for location in locations:
-            if fits := self.by_path.get(self.fold(location)):
-                return fits
-        if self.by_base_name:
-            return self.by_base_name.get(self.fold(name), ())
-        return ()
-
-
-class Catalog:
-    """The files of one folder, and the grammar by which a text names them.
-
-    `directory` is that of the naming file: empty, or with its final slash.
-    """
-
-    def __init__(self, notes: dict[str, str], own_names: Collection[str], is_own: Callable[[str], bool]) -> None:
-        """`notes` holds each note's frontmatter, by its path.
-
-        A path through a directory with one of `own_names` leads here, if `is_own` says so of its start.
-        """
-        self.notes = notes
-        paths = [INDEX, ARCHIVE, *notes]
-        self.own_names = own_names
-        self.is_own = is_own
-        self.exact = NameTable(paths, nfc)
-        self.caseless = NameTable(paths, caseless)
-        self.loose = NameTable(paths, loose)
-        # Notes use the same words and links over and over.
-        self.find_wikilink = cache(self._find_wikilink)
-        self.find_in_word = lru_cache(maxsize=1024)(self._find_in_word)
-        self.odd_spellings = odd_spellings(notes)
-        # A text may spell each accent as a character of its own, and İ folds to a letter that has none.
-        self.longest_odd_spelling = 2 * max((len(normalize("NFD", name)) for name in self.odd_spellings), default=0)
-
-    def scan(self, text: str, directory: str) -> set[str]:
-        """The files that a text names. A name that fits two files names neither."""
-        text = URL.sub(" ", text)
-        wikilinks = set(WIKILINK.findall(text))
-        text = self._escape_odd_names(text)
-        targets = set(LINK_TARGET.findall(text))
-        prose = without_markup(LINK_TARGET.sub(" ", text))
-        words = words_of(prose) - wikilinks
-
-        found = [self.find_wikilink(link, directory) for link in wikilinks]
-        found += [self.find_written(target, directory) for target in targets]
-        for word in words:
-            found += self.find_in_word(word, directory)
-        return {fits[0] for fits in found if len(fits) == 1}
-
-    def locations(self, path: str, directory: str) -> list[str]:
-        """Where a path may lead, best first: from the naming file, from the folder, or through the folder."""
-        locations = [path]
-        if directory:
-            locations.insert(0, posixpath.join(directory, path))
-        if "/" not in path:
-            return locations
-        steps = path.split("/")
-        for depth in range(max(len(steps) - MAX_DEPTH - 1, 1), len(steps)):
-            if steps[depth - 1] in self.own_names and self.is_own("/".join(steps[:depth])):
-                locations.append("/".join(steps[depth:]))
-        return [posixpath.normpath(location) for location in locations]
-
-    def find_file(self, path: str, directory: str) -> Fits:
-        return self._find(path, directory, self.caseless)
-
-    def find_stem(self, stem: str, directory: str) -> Fits:
-        return self._find(stem + ".md", directory, self.loose)
-
-    def _find_wikilink(self, link: str, directory: str) -> Fits:
-        """By stem, else by frontmatter `name:`, else by stem less its type."""
-        stems = wikilink_stems(link)
-        for stem in stems:
-            if fits := self.find_stem(stem, directory):
-                return fits
-        for stem in stems:
-            if aliased := self._by_frontmatter_name.get(loose(stem)) or self._find_untyped(loose(stem)):
-                return aliased
-        return ()
-
-    def find_written(self, written: str, directory: str) -> Fits:
-        """A file name, or a bare stem of several words, as Markdown spells it."""
-        if "\\_" in written:  # Markdown's escape, unless it turns out to be a Windows path
-            fits = self.find_written(re.sub(r"\\+_", "_", written), directory)
-            if fits:
-                return fits
-        path = as_path(written)
-        if is_markdown(path):
-            return self.find_file(path, directory)
-        if has_several_words(path):
-            return self.find_stem(path, directory)
-        return ()
-
-    def _find(self, path: str, directory: str, folded: NameTable) -> Fits:
-        locations = self.locations(path, directory)
-        if locations[0] in self.notes:  # to the letter, even if another name is the same in NFC
-            return (locations[0],)
-        return self.exact.find(path, locations) or folded.find(path, locations)
-
-    def _find_untyped(self, stem: str) -> Fits:
-        """The notes, in any subfolder, whose names are a type and then this loose stem."""
-        fits: Fits = ()
-        if stem and "/" not in stem:
-            for note_type in NOTE_TYPES:
-                name = f"{note_type}_{stem}.md"
-                fits += self.loose.by_path.get(name, ()) + self.loose.by_base_name.get(name, ())
-        return fits
-
-    def _find_in_word(self, word: str, directory: str) -> list[Fits]:
-        """What the whole word names or, failing that, what each of its pieces does."""
-        if fits := self._find_word(word, directory):
-            return [fits]
-        pieces = re.split(BREAK_IN_WORD, word)
-        return [self._find_word(piece, directory) for piece in pieces if piece != word]
-
-    def _find_word(self, word: str, directory: str) -> Fits:
-        name = word.partition("#")[0].rstrip(".?\\")
-        unwrapped = name.lstrip("{").rstrip(".?*_}")
-        if is_markdown(unwrapped):  # only after `.md` is it certain that these are no part of the name
-            name = unwrapped
-        if "*" in name or len(name) > MAX_PATH:
-            return ()
-        return self.find_written(name, directory)
-
-    def _escape_odd_names(self, text: str) -> str:
-        """Percent-encode each note's name that would not pass for one word, such as `plan (old).md`."""
-        if not self.odd_spellings:
-            return text
-        pieces = []
-        done = 0
-        for extension in re.finditer(r"\.[mM][dD]", text):
-            end = extension.end()
-            earliest = max(done, end - self.longest_odd_spelling)
-            for start in re.compile(NAME_START).finditer(text, earliest, extension.start()):
-                written = text[start.start() : end].replace("\\", "/")
-                space = self.odd_spellings.get(caseless(written))
-                if space:
-                    name = written.replace(space, " ")
-                    pieces += [text[done : start.start()], percent_encode(name.encode())]
-                    done = end
-                    break
-        return "".join(pieces) + text[done:]
-
-    @cached_property
-    def _by_frontmatter_name(self) -> dict[str, Fits]:
-        names = {path: loose(stated_name(frontmatter)) for path, frontmatter in self.notes.items()}
-        with_name = [path for path in names if names[path]]
-        return table_by(lambda path: names[path], with_name)
-
-
-class Prefilter:
-    """Drops the lines that cannot name a note. It changes the speed of a scan, and never its answer.
-
-    A search for joints (`-` and `_`) is quick, and nearly every name has one. So take the tail of each
-    word, from its first joint on, and keep the line if some note's name has that tail.
-    """
-
-    # Case and joints are folded, and `?` stands for the characters that only the grammar can judge.
-    UNSURE = b"\\" + bytes(range(0x80, 0x100))
-    SHAPE = bytes.maketrans(b"-" + UNSURE, b"_" + b"?" * len(UNSURE)).lower()
-    TAIL = re.compile(rb"_[a-z0-9?]+(?:_[a-z0-9?]+)*")
-
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.signs = {b"[[", b"%"}  # of a pointer that may show no joint
-        spellings = []
-        for path in paths:
-            stem = caseless(stem_of(base_name(path)))
-            if not JOINT.search(stem):
-                self.signs.add(b".md")
-            for spelling in {stem, stem.replace(" ", "_")}:
-                if JOINT.search(spelling):
-                    spellings.append(f"{spelling} _{spelling}")  # emphasis puts a joint in front
-        shape = " ".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
-        self.tails = set(self.TAIL.findall(shape))
-
-    def keep(self, text: bytes) -> bytes:
-        """The lines of a UTF-8 text that are worth a scan."""
-        shape = text.translate(self.SHAPE)
-        for sign in self.signs:
-            shape = shape.replace(sign, b"_?")
-        unsure = ord("?")
-        kept = []
-        for line, tails in zip(BytesIO(text), map(self.TAIL.findall, BytesIO(shape))):
-            if tails and (unsure in b"".join(tails) or not self.tails.isdisjoint(tails)):
-                kept.append(line)
-        return b"".join(kept)
-
-
-# ======================================================================================
-# Reading a folder
-# ======================================================================================
-
-# A FIFO must not block the open, and Windows must not translate line ends.
-READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-DISK_IS_UTF8 = sys.getfilesystemencoding() == "utf-8"
-OWN_FILE_BY_LOWER_CASE = {INDEX.lower(): INDEX, ARCHIVE.lower(): ARCHIVE}
-SYNC_CONFLICT = re.compile(r"\.sync-conflict-|\([^()]*conflicted copy")  # a (Mac's conflicted copy).md
-NUMBERED_COPY = re.compile(r"(?:MEMORY|memory-archive-index)(?: \d\d?| ?\(\d\d?\))\.md")  # MEMORY 2.md
-
-
-class Tree(NamedTuple):
-    """What a folder holds, by paths relative to it."""
-
-    notes: list[str]
-    conflict_copies: list[str]
-    symlinks: list[str]  # those of the .md files that are links
-    unread: list[Problem]
-
-
-@contextmanager
-def naming(path: str) -> Iterator[None]:
-    """Have an OS error name this file. Many name none, and others only a temporary one."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = path
-        raise
-
-
-def keep_trying(attempt: Callable[[], T], busy: type[OSError], patience: float) -> T:
-    """Repeat an attempt for as long as it raises `busy`, but for `patience` seconds at most."""
-    deadline = time.monotonic() + patience
-    while time.monotonic() < deadline:
-        with suppress(busy):
-            return attempt()
-        time.sleep(0.002)
-    return attempt()
-
-
-def patiently(attempt: Callable[[], T]) -> T:
-    """Windows denies access to a file for as long as another program, such as a virus scanner, holds it."""
-    patience = 0.0
-    if sys.platform == "win32":
-        patience = BUSY_WAIT
-    return keep_trying(attempt, PermissionError, patience)
-
-
-def read_start(path: str, limit: int) -> tuple[bytes, int]:
-    """Up to `limit` bytes of a regular file, and its size."""
-    descriptor = os.open(path, READ_FLAGS)
-    try:
-        status = os.fstat(descriptor)
-        if not stat.S_ISREG(status.st_mode):
-            raise ReachError(f"{os.path.basename(path)} is not a regular file; put one in its place")
-        wanted = min(status.st_size, limit)
-        data = os.read(descriptor, wanted)
-        while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
-            data += more
-        return data, status.st_size
-    finally:
-        os.close(descriptor)
-
-
-def read_file(path: str) -> bytes | None:
-    """A whole file, or None if there is none."""
-    with suppress(FileNotFoundError), naming(path):
-        if os.stat(path).st_size > MAX_FILE:
-            raise ReachError(f"{os.path.basename(path)} is over the size limit of {MAX_FILE // MIB} MiB; split it")
-        data, _ = patiently(partial(read_start, path, MAX_FILE))
-        return data
-    return None
-
-
-def first_garbled_line(data: bytes) -> int | None:
-    """The first line that is not UTF-8 text. A NUL is the sign of UTF-16."""
-    end = data.find(b"\0")
-    if end < 0:
-        end = len(data)
-    try:
-        data[:end].decode()
-    except UnicodeDecodeError as error:
-        end = error.start
-    if end == len(data):
-        return None
-    return data.count(b"\n", 0, end) + 1
-
-
-def from_disk(name: str) -> str:
-    """A file name as a text would spell it: read as UTF-8, whatever the locale says."""
-    if DISK_IS_UTF8:
-        return name
-    return os.fsencode(name).decode("utf-8", "surrogateescape")
-
-
-def to_disk(name: str) -> str:
-    if DISK_IS_UTF8:
-        return name
-    return os.fsdecode(name.encode("utf-8", "surrogateescape"))
-
-
-def file_type(path: str, follow_symlinks: bool = False) -> int | None:
-    """One of stat.S_IF*, or None if there is no file. Unlike `os.path.exists`, it hides no I/O error."""
-    try:
-        return stat.S_IFMT(os.stat(path, follow_symlinks=follow_symlinks).st_mode)
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-            return None
-        raise
-
-
-def may_be(wanted_type: int, path: str) -> bool:
-    """Whether a path leads to this type of file. In doubt it does, so that reading it gets it reported."""
-    try:
-        return file_type(path, follow_symlinks=True) == wanted_type
-    except OSError:
-        return True
-
-
-def upwards(path: str) -> Iterator[str]:
-    """A path, and then each directory above it."""
-    yield path
-    while path != os.path.dirname(path):
-        path = os.path.dirname(path)
-        yield path
-
-
-def dangling_link(path: str) -> str | None:
-    """The symlink, at the path's end or on the way there, whose target is missing."""
-    deepest = next(filter(os.path.lexists, upwards(path)), path)
-    with suppress(OSError):  # a target that we may not look at is not missing
-        if os.path.islink(deepest) and file_type(deepest, follow_symlinks=True) is None:
-            return deepest
-    return None
-
-
-def same_place(one: str, other: str) -> bool:
-    try:
-        return os.path.samefile(one, other)
-    except (OSError, ValueError):
-        return one == other
-
-
-def expand_home(path: str) -> str:
-    if path.startswith(("~/", "~\\")):
-        return os.path.join(os.path.expanduser("~"), path[2:].lstrip("/"))
-    return path
-
-
-def parent_name(path: str) -> str:
-    return os.path.basename(os.path.dirname(path))
-
-
-def is_regular(entry: os.DirEntry[str]) -> bool:
-    return entry.is_file(follow_symlinks=False) or may_be(stat.S_IFREG, entry.path)
-
-
-def markdown_files(root: str, unread: list[Problem]) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
-    pending = [""]
-    while pending:
-        directory = pending.pop()
-        if directory.count("/") > MAX_DEPTH:
-            raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
-        try:
-            with os.scandir(os.path.join(root, to_disk(directory))) as entries:
-                for entry in entries:
-                    path = directory + from_disk(entry.name)
-                    if entry.name.startswith("."):
-                        continue
-                    if entry.is_dir(follow_symlinks=False):
-                        pending.append(path + "/")
-                    elif is_markdown(path) and is_regular(entry):
-                        yield path, entry
-        except OSError as error:
-            if not directory:
-                raise
-            unread.append(Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}"))
-
-
-def is_own_file(root: str, path: str) -> bool:
-    """Whether this is the index or the archive. Where the disk ignores case, `memory.md` is the index."""
-    own = OWN_FILE_BY_LOWER_CASE.get(path.lower())
-    if own is None:
-        return False
-    return path == own or (own not in os.listdir(root) and file_type(os.path.join(root, own)) is not None)
-
-
-def is_conflict_copy(path: str) -> bool:
-    return bool(SYNC_CONFLICT.search(base_name(path).lower()) or NUMBERED_COPY.fullmatch(path))
-
-
-def list_folder(root: str) -> Tree:
-    notes = []
-    conflict_copies = []
-    symlinks = []
-    unread: list[Problem] = []
-    for path, entry in markdown_files(root, unread):
-        if entry.is_symlink():
-            symlinks.append(path)
-        if is_conflict_copy(path):
-            conflict_copies.append(path)
-        elif not is_own_file(root, path):
-            notes.append(path)
-        if len(notes) > MAX_NOTES:
-            raise ReachError(f"it holds more than the limit of {MAX_NOTES:,} notes; is this a memory folder?")
-    return Tree(sorted(notes), sorted(conflict_copies), symlinks, unread)
-
-
-class Folder:
-    """A memory folder. Of each note it keeps the frontmatter and, once they are asked for, the links."""
-
-    def __init__(self, place: Place) -> None:
-        self.place = place
-        self.spellings = (place.path, os.path.realpath(place.path))
-        self.subagent = any(parent_name(path) in AGENT_SCOPES for path in self.spellings)
-        self.tree = list_folder(place.path)
-        self.sizes: dict[str, int] = {}
-        self.garbled: dict[str, int] = {}  # the first such line of each note that has one
-        self._unread: dict[str, Problem] = {}
-        self._links: dict[str, tuple[str, ...]] = {}
-        self._prefix = os.path.join(place.path, "")
-        self.notes = {name: self._read_frontmatter(name) for name in self.tree.notes}
-        own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
-        self.catalog = Catalog(self.notes, own_names, self._is_own_directory)
-        self.prefilter = Prefilter([ARCHIVE, *self.notes])
-        self.archive = None
-        if may_be(stat.S_IFREG, self.path(ARCHIVE)):
-            self.archive = read_file(self.path(ARCHIVE))
-        self.index = read_file(self.path(INDEX))  # last, to give other writers the least time to outdate it
-
-    @property
-    def unread(self) -> list[Problem]:
-        return [*self.tree.unread, *self._unread.values()]
-
-    def path(self, name: str) -> str:
-        return self._prefix + to_disk(name)
-
-    def load(self, index: bytes | None, unit: Unit) -> Load:
-        return load_index(index or b"", unit, self.subagent)
-
-    def read(self, name: str) -> bytes:
-        """The one way to read a note. One that cannot be read counts as empty, and goes into `unread`."""
-        try:
-            data, self.sizes[name] = read_start(self.path(name), MAX_SCAN)
-        except (OSError, ReachError) as error:
-            self._unread[name] = Problem(self.path(name), f"cannot be read: {cause_of(error)}")
-            return b""
-        return data
-
-    def named_in(self, text: str, source: str = INDEX) -> set[str]:
-        """The notes, and the archive, that this text of `source` names. Naming the index leads nowhere."""
-        return self.named_in_file(text.encode(), source)
-
-    def named_in_file(self, data: bytes, source: str) -> set[str]:
-        directory = source.removesuffix(base_name(source))
-        text = self.prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
-        return self.catalog.scan(text, directory) - {INDEX}
-
-    def links(self, note: str) -> tuple[str, ...]:
-        """The other files that a note names."""
-        if note not in self._links:
-            self._links[note] = tuple(self.named_in_file(self.read(note), note) - {note})
-        return self._links[note]
-
-    def opening(self, note: str) -> tuple[str, ...]:
-        """The first lines of a note's body. Only an archive needs them, so they are not kept."""
-        _, body = split_frontmatter(decode(self.read(note)))
-        return opening_lines(body)
-
-    def _read_frontmatter(self, name: str) -> str:
-        """Every note passes through here once, so its encoding is checked here too."""
-        data = self.read(name)
-        text = decode(data)
-        is_suspect = "\ufffd" in text or "\0" in text
-        is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
-        if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
-            self.garbled[name] = line
-        frontmatter, _ = split_frontmatter(text)
-        return frontmatter
-
-    def _is_own_directory(self, written: str) -> bool:
-        """Whether a path such as `~/x/memory` means this folder. It does unless it plainly means another.
-
-        Folders are copied and synced, so a path in a note is often the one that it had elsewhere.
-        """
-        parent = parent_name(written)
-        if parent in ("", ".", "..") or parent in map(parent_name, self.spellings):
-            return True
-        if written.startswith("../"):
-            return False
-        we_have_a_slug = any(parent_name(os.path.dirname(path)) == "projects" for path in self.spellings)
-        if we_have_a_slug and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
-            return False
-        if written.startswith("//") or "\\" in written:  # on Windows, a look at such a path would ask another machine
-            return True
-        path = os.path.join(self.place.path, expand_home(to_disk(written)))
-        return not os.path.isdir(path) or same_place(path, self.place.path)
-
-
-# ======================================================================================
-# Routes: how far each note is from the loaded index
-# ======================================================================================
-
-
-def walk(folder: Folder, load: Load, archive: bytes | None, depth: int) -> dict[str, Route]:
-    """The shortest route to each file that is at most `depth` steps away."""
-    routes = dict.fromkeys(folder.named_in(load.loaded), Route(1, INDEX))
-    level = list(routes)
-    for steps in range(2, depth + 1):
-        if not level or folder.notes.keys() <= routes.keys():
-            break
-        # The archive goes last, so that it is credited only with the notes that need it.
-        sources = sorted(level, key=lambda name: (name == ARCHIVE, name))
-        level = []
-        for source in sources:
-            for name in links_from(folder, source, archive):
-                if name not in routes:
-                    routes[name] = Route(steps, source)
-                    level.append(name)
-    return routes
-
-
-def links_from(folder: Folder, source: str, archive: bytes | None) -> Collection[str]:
-    """The archive's bytes are passed in, since a plan asks about an archive that is not written yet."""
-    if source == ARCHIVE:
-        return folder.named_in_file(archive or b"", ARCHIVE)
-    return folder.links(source)
-
-
-def count_lost_lines(folder: Folder, load: Load) -> int:
-    """The lines past the cut that name no note."""
-    return sum(1 for line in load.lines_in("past-cut") if not folder.named_in(line.text))
-
-
-def lost_lines_remark(count: int) -> str:
-    """To follow a sentence on the lines past the cut."""
-    if count == 0:
-        return ""
-    if count == 1:
-        return " (1 names no note, so no archive brings it back)"
-    return f" ({count} name no note, so no archive brings them back)"
-
-
-def measure_reach(folder: Folder, load: Load, archive: bytes | None) -> Reach:
-    buried = folder.notes.keys() - walk(folder, load, archive, REACH).keys()
-    return Reach(len(buried), load.size.lines_past_cut, count_lost_lines(folder, load))
-
-
-def present_reach(folder: Folder, unit: Unit) -> Reach:
-    """With the index and the archive as they were read."""
-    return measure_reach(folder, folder.load(folder.index, unit), folder.archive)
-
-
-# ======================================================================================
-# The archive plan (pure), part 1: the archive's text
-# ======================================================================================
-
-# Users' archives hold these lines. To reword one, move it to EARLIER_HEADER_LINES.
-MARK = "<!-- generated by memory_reach.py -->"
-ARCHIVE_TITLE = "# Archive tier"
-ARCHIVE_ADVICE = (
-    f"Notes that the loaded part of {INDEX} does not name. If a read shows only part of this file, search it.",
-    f"If {INDEX} was cut short, search that too. The entries are regenerated, so edit the notes instead.",
-)
-EARLIER_HEADER_LINES = (
-    f"Notes that the loaded part of {INDEX} does not name. This file is regenerated, so edit the notes instead.",
-)
-# As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
-ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
-CONFLICT_MARKER = r"(?:<{7}|\|{7}|>{7})(?: .*)?"
-
-# Spelled out, because what Python knows of a character depends on its version.
-CONTROL = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
-INVISIBLE = r"""(?x)
-      (?P<flag> \U0001f3f4 \U000e0067 \U000e0062 [\U000e0061-\U000e007a]{3} \U000e007f )  # of Wales, say: it stays
-    | [\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180e\u200b\u200e\u200f\u2060-\u2065\u206a-\u206f]
-    | [\u3164\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff]
-"""
-NEEDLESS_JOINER = r"(?<![^\0-\x7f\u200c\u200d])[\u200c\u200d]"  # no letter or emoji that may need it comes before
-HARMLESS_BY_MARKUP = {"<!--": "&lt;!--", "-->": "--&gt;", "```": "'''", "~~~": "~ ~ "}
-
-DATE = r"""(?ax)
-    (?<!\d) (?P<year> (?:19|20)\d\d )                      # 2026-03-02, 2026_03_02 or 20260302
-    [-_./]? (?P<month> 0[1-9]|1[0-2] )
-    [-_./]? (?P<day> 0[1-9]|[12]\d|3[01] ) (?!\d)
-    (?: [T ] (?P<hour>\d\d) : (?P<minute>\d\d) (?: : (?P<second> \d\d (?:\.\d+)? ) )?
-        [ ]? (?: (?P<zone_hours> [-+]\d\d ) :? (?P<zone_minutes> \d\d )? )?
-    )?
-"""
-
-
-def is_ours(archive: bytes | None) -> bool:
-    """Whether the archive starts with our mark. A merge may have put a conflict marker above it."""
-    start = with_unix_newlines(decode((archive or b"")[:MAX_PATH]))
-    return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
-
-
-def archive_lines(archive: bytes | None) -> list[str]:
-    """The lines of our archive that are not blank. Bytes that are not UTF-8 survive in them."""
-    if archive is None or not is_ours(archive):
-        return []
-    text = as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM)
-    return [line for line in with_unix_newlines(text).split("\n") if line.strip()]
-
-
-def listed_names(archive: bytes | None) -> list[str]:
-    entries = map(re.compile(ENTRY).match, archive_lines(archive))
-    return list(dict.fromkeys(entry[1] for entry in entries if entry))
-
-
-def others_lines(archive: bytes | None) -> list[str]:
-    """The lines of our archive that neither a release of this tool nor a merge wrote."""
-    lines = archive_lines(archive)
-    known = {MARK, ARCHIVE_TITLE, *ARCHIVE_ADVICE, *EARLIER_HEADER_LINES}
-    if any(re.fullmatch(CONFLICT_MARKER, line) for line in lines):
-        known.add("=======")  # elsewhere it underlines a heading
-    generated = re.compile(f"{ENTRY}|{CONFLICT_MARKER}$")
-    return [line for line in lines if line.rstrip() not in known and not generated.match(line)]
-
-
-def unknown_header(archive: bytes | None) -> list[str]:
-    """The prose above the entries, if we know none of it. An earlier script of this name wrote its own."""
-    lines = archive_lines(archive)
-    known = {*ARCHIVE_ADVICE, *EARLIER_HEADER_LINES}
-    if any(line.rstrip() in known for line in lines) or not listed_names(archive):
-        return []
-    return list(takewhile(lambda line: not re.match(BULLET, line), lines))
-
-
-def lines_to_carry(archive: bytes | None) -> list[str]:
-    """What others added to our archive. A merge doubles lines, so each one with words is taken once."""
-    seen = set(unknown_header(archive))
-    carried = []
-    for line in others_lines(archive):
-        if line not in seen:
-            carried.append(line)
-        if re.search(r"\w", line):
-            seen.add(line)
-    return carried
-
-
-def lines_removed(old: bytes | None, new: bytes | None) -> set[str]:
-    """Others' lines that one version of the archive has and the next lacks."""
-    return set(others_lines(old)).difference(archive_lines(new))
-
-
-def as_plain_text(text: str) -> str:
-    """Note text on one line, with nothing in it that hides, or that opens a comment or a fence."""
-    if not text.isascii():
-        text = re.sub(INVISIBLE, r"\g<flag>", text)
-        text = re.sub(NEEDLESS_JOINER, "", text)
-    text = re.sub(CONTROL, " ", text).strip()
-    for markup, harmless in HARMLESS_BY_MARKUP.items():
-        text = text.replace(markup, harmless)
-    return text
-
-
-def first_readable(candidates: Iterable[str]) -> str:
-    """The first of these texts that says anything, clipped."""
-    for candidate in candidates:
-        if "\0" in candidate:  # UTF-16 that no BOM marks would come out as garbage
-            break
-        text = as_plain_text(candidate)
-        if len(text) > MAX_DESCRIPTION:
-            return text[: MAX_DESCRIPTION - 1] + "\N{HORIZONTAL ELLIPSIS}"
-        if text:
-            return text
-    return "(no description)"
-
-
-def describe_notes(folder: Folder, summaries: dict[str, Summary]) -> dict[str, str]:
-    """Each note's description, else its first line that is no boilerplate, else its first line."""
-    descriptions = {}
-    openings = {}
-    for name, summary in summaries.items():
-        if summary.description:
-            descriptions[name] = first_readable([summary.description])
-        else:
-            openings[name] = folder.opening(name)
-    notes_by_line = Counter(line for opening in openings.values() for line in set(opening))
-    for name, opening in openings.items():
-        own_lines = [line for line in opening if notes_by_line[line] == 1]
-        descriptions[name] = first_readable([*own_lines, *opening])
-    return descriptions
-
-
-def seconds_of(text: str) -> float | None:
-    """The first date in a text, as a number to sort by. One without a zone counts as UTC."""
-    found = re.search(DATE, text)
-    if not found:
-        return None
-    from datetime import date
-
-    field = found.groupdict("0")
-    try:
-        days = date(int(field["year"]), int(field["month"]), int(field["day"])).toordinal()
-    except ValueError:
-        return None
-    zone_minutes = int(field["zone_minutes"])
-    if field["zone_hours"].startswith("-"):
-        zone_minutes = -zone_minutes
-    hours = 24 * days + int(field["hour"]) - int(field["zone_hours"])
-    minutes = 60 * hours + int(field["minute"]) - zone_minutes
-    return 60 * minutes + float(field["second"])
-
-
-def is_standing_rule(name: str, summary: Summary) -> bool:
-    """Whether a note's type, by its frontmatter or else by its name, is `feedback` or `user`."""
-    stated = scalar(summary.type).lower()
-    if stated in NOTE_TYPES:
-        return stated in ("feedback", "user")
-    return bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
-
-
-def archive_order(name: str, summary: Summary) -> tuple[bool, float, str]:
-    """A key that puts standing rules first, then the newest. It never depends on a file's time stamp."""
-    seconds = seconds_of(summary.modified) or seconds_of(name) or 0
-    return not is_standing_rule(name, summary), -seconds, nfc(name)
-
-
-def spell(folder: Folder, name: str) -> str:
-    """A note's name as it is, or percent-encoded where it would break its line or be misread."""
-    if re.fullmatch(r"[A-Za-z0-9]+(?:[-_][A-Za-z0-9]+)*\.md", name):
-        return name
-    if not re.search(f"{CONTROL}|`|<!--", name) and folder.named_in(f"`{name}`", ARCHIVE) == {name}:
-        return name
-    stem = percent_encode(os.fsencode(to_disk(stem_of(name))))
-    return stem.replace(".", "%2E") + name[-len(".md") :]
-
-
-def draft_archive(folder: Folder, load: Load, carried: list[str]) -> bytes:
-    """The archive that goes with this index. One read may show only its start, so the order matters."""
-    routes = walk(folder, load, None, REACH)
-    unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
-    summaries = {name: summarize(frontmatter) for name, frontmatter in folder.notes.items()}
-    unnamed.sort(key=lambda name: (name in routes, archive_order(name, summaries[name])))
-    descriptions = describe_notes(folder, summaries)
-    lines = [MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""]
-    for name in unnamed:
-        lines.append(f"- `{spell(folder, name)}`: {descriptions[name]}")
-    if carried:
-        lines += ["", *carried]
-    return ("\n".join(lines) + "\n").encode("utf-8", "surrogateescape")
-
-
-# ======================================================================================
-# The archive plan (pure), part 2: the pointer line, and the plan as a whole
-# ======================================================================================
-
-# The text is fixed, since a count in it would make synced copies conflict. Version 0.1.0 takes
-# the line to end at POINTER_END, so every later wording must end there too.
-POINTER_LINK = f"- [Archive tier]({ARCHIVE})"
-POINTER_END = "Look there when this index has nothing on a topic."
-POINTER_ADVICE = "more notes, one line each; if it is too long for one read, search it with grep."
-POINTER = f"{POINTER_LINK}: {POINTER_ADVICE} {POINTER_END}"
-OUR_LINE = rf"""(?x)
-    (?<![^\r\n])
-    (?: {re.escape(POINTER)}
-      | {re.escape(POINTER_LINK)} :[ ] \d+ [ ]more[ ]notes?,[ ]one[ ]line[ ]each            # as 0.1.0 wrote it
-        (?: {re.escape("; too long for one read, so search it with grep")} )? \.[ ] {re.escape(POINTER_END)}
-      | {re.escape(POINTER_LINK)} :[ ] [\d,]+ [ ]older[ ]notes? [^\r\n]*? comes[ ]up\.      # the earlier script
-    )
-    (?: [ \t]* (?![^\r\n])  # The line ends here,
-      | (?=[-*+\#])         # or it was the file's last, and the next one was appended to it.
-    )
-"""
-TITLE = r"""(?x)
-    (?: [ \t\r]* \n | <!-- (?:(?!-->)[\s\S])* --> .* \n )*  # below blank lines and comments,
-    (?: \#[ ] .* | \w .* \n =+ [ \t\r]* ) (?: \n | \Z )     # a title in either style
-"""
-INDENTED_LINES = r"""(?x)
-    (?: [ \t]+ <!-- (?:(?!-->)[\s\S])* --> .* \n?           # an indented comment, whole,
-      | [ \t] .* \n? | \r?\n                                # other indented lines, and blank ones
-    )*
-"""
-LINES_ABOVE_A_LIST = r"(?:(?![-*+] ).+\n?|\n)*"  # every line before the first bullet
-
-
-class Change(NamedTuple):
-    """One file's bytes before and after. None means no file."""
-
-    file: str
-    old: bytes | None
-    new: bytes | None
-
-    @property
-    def action(self) -> Action | None:
-        if self.old == self.new:
-            return None
-        if self.old is None:
-            return "create"
-        if self.new is None:
-            return "remove"
-        return "update"
-
-
-class Plan(NamedTuple):
-    """What is to become of the two files. Preview, apply and undo all work from one of these."""
-
-    index_change: Change
-    archive_change: Change
-
-    @property
-    def changes(self) -> list[Change]:
-        """In the order of writing, which is such that the pointer never leads nowhere."""
-        if is_ours(self.archive_change.new):
-            return [self.archive_change, self.index_change]
-        return [self.index_change, self.archive_change]
-
-    @property
-    def pending(self) -> list[Change]:
-        return [change for change in self.changes if change.action]
-
-
-def without_our_lines(text: str, start: int = 0) -> str:
-    """Take our lines out from `start` on, each with its line end or, if it has none, the one before it."""
-    kept = []
-    position = 0
-    for line in re.compile(OUR_LINE + r"(?P<line_end>\r\n|\r|\n)?").finditer(text, start):
-        kept.append(text[position : line.start()])
-        position = line.end()
-        if position == len(text) and not line["line_end"]:
-            return re.sub(r"\r?\n\Z", "", "".join(kept))
-    return "".join(kept) + text[position:]
-
-
-def match_end(pattern: str, text: str, position: int) -> int:
-    """The position after what the pattern matches here, if it does."""
-    match = re.compile(pattern).match(text, position)
-    if match:
-        return match.end()
-    return position
-
-
-def body_line_start(text: str) -> int:
-    """The start of the first whole line below any frontmatter."""
-    body_start = frontmatter_end(text)
-    line_start = text.rfind("\n", 0, body_start) + 1
-    if text[line_start:body_start].strip():  # the frontmatter closes in this very line
-        return next_line_start(text, body_start)
-    return line_start
-
-
-class IndexText:
-    """An index as text that can be encoded again byte for byte."""
-
-    def __init__(self, data: bytes) -> None:
-        self.codec = codec_of(data)
-        self.errors = "surrogatepass"
-        if self.codec == "utf-8":
-            self.errors = "surrogateescape"
-        try:
-            text = data.decode(self.codec, self.errors)
-        except UnicodeDecodeError as error:
-            raise ReachError(f"{INDEX} is damaged {self.codec.upper()}; save it as UTF-8 and run again") from error
-        self.text = text.removeprefix(BOM)
-        self.bom = text.removesuffix(self.text)
-        self.our_line = re.search(OUR_LINE, self.text)
-        self.bare_text = without_our_lines(self.text)
-        self.bare = self._encode(self.bare_text)
-
-    def placements(self) -> Iterator[bytes]:
-        """The index with one pointer in it, for each place where that may stand, best first."""
-        if self.our_line:
-            start, end = self.our_line.span()
-            updated = self.text[:start] + POINTER + self.text[end:]
-            yield self._encode(without_our_lines(updated, start + len(POINTER)))
-        text = self.bare_text
-        top = body_line_start(text)
-        under_title = match_end(TITLE, text, top)
-        under_indented = match_end(INDENTED_LINES, text, under_title)
-        above_first_item = match_end(LINES_ABOVE_A_LIST, text, top)
-        for position in under_title, under_indented, top, above_first_item, len(text):
-            yield self._encode(text[:position] + self._line_after(text[:position]) + text[position:])
-
-    def _line_after(self, before: str) -> str:
-        """The pointer with one line end, in the style of the index's first."""
-        newline = "\n"
-        if re.match(r".*\r\n", self.text):
-            newline = "\r\n"
-        if not before or before.endswith("\n"):
-            return POINTER + newline
-        if before.endswith("\r"):  # a lone LF would merge with this CR, and undo would take both
-            return "\r\n" + POINTER
-        return newline + POINTER
-
-    def _encode(self, text: str) -> bytes:
-        return (self.bom + text).encode(self.codec, self.errors)
-
-
-def dropped_words(index: bytes) -> list[str]:
-    """All that a project's index has in frontmatter and in top-level comments, wherever the cut falls."""
-    return " ".join(text for zone, text in split_dropped(decode(index)) if zone in DROPPED).split()
-
-
-def place_pointer(folder: Folder, index: IndexText) -> bytes:
-    """The index with the pointer where it loads, and where it neither hides a line nor uncovers one."""
-    dropped = dropped_words(index.bare)
-    for placed in index.placements():
-        load = folder.load(placed, "bytes")
-        if load.file_excess:
-            raise ReachError(f"no pointer would load, as {INDEX} would be over {MAX_INDEX // MIB} MiB; shorten it")
-        keeps_meaning = folder.subagent or dropped_words(placed) == dropped
-        if POINTER in load.loaded and keeps_meaning:
-            return placed
-    raise ReachError(f"there is no safe place for the pointer at the top of {INDEX}; start it with a `# Title` line")
-
-
-def plan_for(folder: Folder, index: bytes | None, archive: bytes | None) -> Plan:
-    return Plan(Change(INDEX, folder.index, index), Change(ARCHIVE, folder.archive, archive))
-
-
-def plan_nothing(folder: Folder) -> Plan:
-    return plan_for(folder, folder.index, folder.archive)
-
-
-def plan_archive(folder: Folder, unit: Unit) -> Plan:
-    index = IndexText(folder.index or b"")
-    named = folder.named_in(folder.load(index.bare, unit).loaded)
-    carried = lines_to_carry(folder.archive)
-    user_names_it = ARCHIVE in named
-    has_content = bool(carried or folder.notes.keys() - named)
-    if not has_content and folder.archive is not None and not is_ours(folder.archive):
-        return plan_nothing(folder)
-    if not has_content and not (user_names_it and is_ours(folder.archive)):
-        return plan_for(folder, index.bare, None)
-    new_index = index.bare
-    if index.our_line or not user_names_it:
-        new_index = place_pointer(folder, index)
-    return plan_for(folder, new_index, draft_archive(folder, folder.load(new_index, unit), carried))
-
-
-def plan_undo(folder: Folder, displaced: bytes | None) -> Plan:
-    """Take our line and our archive out. `displaced` is the file that --force replaced, if any."""
-    bare = IndexText(folder.index or b"").bare
-    if folder.archive is None or is_ours(folder.archive):
-        return plan_for(folder, bare, displaced)
-    return plan_for(folder, bare, folder.archive)
-
-
-def users_loaded_lines(load: Load) -> list[Part]:
-    return [line for line in load.lines_in("loaded") if not re.match(OUR_LINE, line.text)]
-
-
-def plan_details(folder: Folder, plan: Plan, before: Load, after: Load, undo: bool) -> PlanDetails:
-    pushed = users_loaded_lines(before)[len(users_loaded_lines(after)) :]
-    leftovers = []
-    if undo and plan.archive_change.new is None:
-        leftovers = [line for line in after.lines_in(*BODY) if ARCHIVE in folder.named_in(line.text)]
-    pointer = None
-    if our_line := re.search(OUR_LINE, decode(plan.index_change.new or b"")):
-        pointer = our_line[0]
-    old_names = dict.fromkeys(listed_names(plan.archive_change.old))
-    new_names = dict.fromkeys(listed_names(plan.archive_change.new))
-    return PlanDetails(
-        pointer=pointer,
-        added=[name for name in new_names if name not in old_names],
-        dropped=[name for name in old_names if name not in new_names],
-        pushed={line.line: line.text.rstrip() for line in pushed},
-        carried=len(lines_to_carry(plan.archive_change.new)),
-        removed=len(lines_removed(plan.archive_change.old, plan.archive_change.new)),
-        leftovers={line.line: line.text.rstrip() for line in leftovers},
-    )
-
-
-# ======================================================================================
-# The audit, part 1: findings on the index's links
-# ======================================================================================
-
-CODE_SPAN = r"(?s)```.*?```|~~~.*?~~~|`[^`\n]*`"
-INDEX_LINK = r"""(?x)
-      \[\[ (?P<wikilink> [^][]+ ) \]\] (?!\()
-    | \[ [^][]* (?: \[ [^][]* \] [^][]* ){0,4} \]                       # [text], which may hold [brackets],
-      \( (?P<target> <[^<>]*> | [^()]* (?: \( [^()]* \) [^()]* ){0,4} )  # then (target (1).md "title")
-    | ^ \[ [^][]+ \]: (?P<definition> .* )                              # [label]: target
-"""
-LINK_PATH = r"""(?ix)
-    \s* <?                                                              # as in <a b.md#why> "title"
-    ( [^\s:<>"] [^:<>"]*? \.md )                                        # a path, which is no URL,
-    (?: $ | [>\#] | \s+ (?: ["'(] | $ ) )                               # up to its end, anchor or title
-"""
-OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
-ENTRY_LEAD = r"(?:<\w+>|\[[xX]\]|[\W\d_\u2139])*"  # tags, a ticked box, marks, numbers and emoji
-
-
-class Link(NamedTuple):
-    """A link in the index."""
-
-    line: int
-    target: str
-    is_wikilink: bool
-    is_entry: bool  # it is the first of its line, and opens that line or a table cell
-
-
-def opens_cell(lead: str) -> bool:
-    """Whether what stands before a link holds no words since the start of the line or table cell."""
-    return bool(re.fullmatch(ENTRY_LEAD, lead.rpartition("|")[2]))
-
-
-def index_links(load: Load) -> Iterator[Link]:
-    """Each wikilink, and each Markdown link to a .md file, outside code."""
-    prose = []
-    for part in load.parts:
-        if part.zone in BODY:
-            text = re.sub(CODE_SPAN, lambda code: "code" + "\n" * code[0].count("\n"), part.text)
-            prose.append(part._replace(text=text))
-    for line in numbered_lines(prose):
-        for number, link in enumerate(re.finditer(INDEX_LINK, line.text)):
-            is_entry = number == 0 and link["definition"] is None and opens_cell(line.text[: link.start()])
-            if link["wikilink"]:
-                yield Link(line.line, link["wikilink"], True, is_entry)
-            elif path := re.match(LINK_PATH, (link["target"] or link["definition"] or "")[:MAX_PATH]):
-                yield Link(line.line, path[1], False, is_entry)
-
-
-def is_project_file(place: Place, path: str) -> bool:
-    """If the project is not known, the folder may lie inside it, so each directory above is tried."""
-    directories = list(upwards(os.path.dirname(place.path)))
-    if place.project:
-        directories = [place.project]
-    return any(os.path.exists(os.path.join(directory, to_disk(path))) for directory in directories)
-
-
-def is_dead(folder: Folder, link: Link) -> bool:
-    """Whether a link that finds no note was meant for one. Other links lead elsewhere, which is normal."""
-    if link.is_wikilink:
-        stem = wikilink_stems(link.target)[-1]
-        return link.is_entry and not re.match(OUTSIDE, stem) and not os.path.exists(folder.path(stem))
-    path = as_path(link.target)
-    inside = [location for location in folder.catalog.locations(path, "") if not re.match(OUTSIDE, location)]
-    if not inside or any(os.path.exists(folder.path(location)) for location in inside):
-        return False
-    if any(os.path.isdir(folder.path(posixpath.dirname(location))) for location in inside):
-        return True
-    return link.is_entry and not is_project_file(folder.place, inside[0])
-
-
-def sameness_key(path: str) -> str:
-    """What stays of a name when its note is moved, or its case, joints or type change."""
-    stem = loose(stem_of(base_name(path)))
-    first_word, _, rest = stem.partition("_")
-    if rest and first_word in NOTE_TYPES:
-        stem = rest
-    return re.sub(r"(?<!\d)_|_(?!\d)", "", stem)  # 1_11 and 11_1 differ
-
-
-def dead_link_findings(folder: Folder, links: list[Link]) -> Iterator[Finding]:
-    notes_by_base_name = table_by(base_name, folder.notes)
-    notes_by_key = table_by(sameness_key, folder.notes)
-    for link in links:
-        path = as_path(link.target)
-        shown = unbroken(link.target)
-        if link.is_wikilink:
-            path = wikilink_stems(link.target)[-1]
-            shown = f"[[{link.target}]]"
-        same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), ())
-        advice = "restore it or remove the link"
-        if len(same) == 1:
-            advice = f"did you mean {unbroken(same[0])}?"
-        yield Finding("dead-link", INDEX, link.line, f"{shown} does not exist; {advice}", private=True)
-
-
-def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
-    entry_lines: dict[str, int] = {}
-    dead = []
-    for link in index_links(load):
-        if link.is_wikilink:
-            fits = folder.catalog.find_wikilink(link.target, "")
-        else:
-            fits = folder.catalog.find_file(link.target, "") or folder.catalog.find_written(link.target, "")
-        if not fits or fits == (ARCHIVE,):
-            if is_dead(folder, link):
-                dead.append(link)
-        elif link.is_entry and len(fits) == 1 and fits[0] in folder.notes:
-            first_line = entry_lines.setdefault(fits[0], link.line)
-            if first_line != link.line:
-                message = f"{unbroken(fits[0])} already has an entry at line {first_line}; merge the two"
-                yield Finding("duplicate-entry", INDEX, link.line, message, private=True)
-    if dead:
-        yield from dead_link_findings(folder, dead)
-
-
-# ======================================================================================
-# The audit, part 2: the other findings, and the audit as a whole
-# ======================================================================================
-
-LONGEST_LINES = 3  # how many of them `past-cut` names
-RETIRE_ADVICE = "retire old notes by moving them into a dot-folder such as .retired/"
-
-
-def blocking_findings(folder: Folder) -> list[Finding]:
-    """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
-    findings = list(folder.place.findings)
-    if folder.index is None and folder.notes:
-        advice = "create it, even empty, and run `archive`"
-        for name in folder.notes:
-            if name.lower() == INDEX.lower():
-                advice = f"rename {name} to {INDEX}"
-        findings.append(Finding("stranded", INDEX, None, f"there is no index, so nothing loads these notes; {advice}"))
-    if line := merge_conflict_line(folder.index or b""):
-        message = "git's conflict markers start here; keep the lines that you want and delete the markers"
-        findings.append(Finding("merge-conflict", INDEX, line, message))
-    return findings
-
-
-def encoding_findings(folder: Folder) -> Iterator[Finding]:
-    index = folder.index or b""
-    if line := first_garbled_line(index):
-        fault = "has bytes that are not UTF-8 text"
-        if codec_of(index) != "utf-8":
-            fault = f"is {codec_of(index).upper()}, not UTF-8"
-        yield Finding("encoding", INDEX, line, f"the index {fault}, so the client garbles some of it; save it as UTF-8")
-    for name, line in folder.garbled.items():
-        message = "this is not UTF-8 text, so its pointers and its description may be lost; save it as UTF-8"
-        yield Finding("encoding", name, line, message, private=True)
-
-
-def what_must_go(load: Load, unit: Unit) -> str:
-    if load.file_excess:
-        return f"{load.file_excess:,} bytes to get under the {MAX_INDEX // MIB} MiB limit on the whole file"
-    excesses = []
-    if load.size.lines > MAX_LINES:
-        excesses.append(f"{counted(load.size.lines - MAX_LINES, 'line')} for the {MAX_LINES}-line limit")
-    if load.size.size_in(unit) > MAX_SIZE:
-        excesses.append(f"{load.size.size_in(unit) - MAX_SIZE:,} {unit} for the size limit")
-    return " and ".join(excesses)
-
-
-def past_cut_message(folder: Folder, load: Load, unit: Unit) -> str:
-    message = f"{counted(load.size.lines_past_cut, 'line')} from here on cannot load"
-    message += lost_lines_remark(count_lost_lines(folder, load))
-    message += f"; shorten the index by {what_must_go(load, unit)}"
-    if load.size.size_in(unit) > MAX_SIZE:
-        sizes: Counter[int] = Counter()
-        for line in load.lines_in(*BODY):
-            sizes[line.line] += size_of(line.text, unit, "utf-8")
-        longest = [f"{number} ({size:,} {unit})" for number, size in sizes.most_common(LONGEST_LINES)]
-        message += f"; longest lines: {', '.join(longest)}"
-    return message
-
-
-def cut_findings(folder: Folder, load: Load, unit: Unit) -> Iterator[Finding]:
-    lines = load.size.lines
-    size = load.size.size_in(unit)
-    if load.size.lines_past_cut:
-        first = next(part.line for part in load.parts if part.zone == "past-cut")
-        yield Finding("past-cut", INDEX, first, past_cut_message(folder, load, unit))
-    elif lines >= NEAR_CUT * MAX_LINES or size >= NEAR_CUT * MAX_SIZE:
-        room = f"{counted(MAX_LINES - lines, 'line')} and {MAX_SIZE - size:,} {unit}"
-        yield Finding("near-cut", INDEX, None, f"room for only {room} more; shorten the index soon")
-
-
-def hidden_findings(folder: Folder, load: Load) -> Iterator[Finding]:
-    hidden = folder.named_in(load.text_in(*DROPPED)) - {ARCHIVE}
-    if not hidden:
-        return
-    hidden -= folder.named_in(load.text_in(*BODY))
-    for line in load.lines_in(*DROPPED):
-        where = "frontmatter"
-        if line.zone == "comment":
-            where = "a comment"
-        for name in sorted(folder.named_in(line.text) & hidden):
-            hidden.remove(name)
-            message = f"{unbroken(name)} is named only in {where}, which never loads; move it out"
-            yield Finding("hidden-entry", INDEX, line.line, message, private=True)
-
-
-def file_findings(folder: Folder, at_step_one: Collection[str]) -> Iterator[Finding]:
-    too_long = f"bytes is too long for one read (an estimated {ONE_READ:,})"
-    for name, size in folder.sizes.items():
-        if size > ONE_READ and name in at_step_one and folder.links(name):
-            message = f"{size:,} {too_long}, so the notes that it names late may be missed; split it or {RETIRE_ADVICE}"
-            yield Finding("long-file", name, None, message, private=True)
-        if size > MAX_SCAN:
-            message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
-            yield Finding("partly-scanned", name, None, message, private=True)
-    archive_size = len(folder.archive or b"")
-    if archive_size > ONE_READ and ARCHIVE in at_step_one:
-        message = f"{archive_size:,} {too_long}, so the agent must search it; to shorten it, {RETIRE_ADVICE}"
-        yield Finding("long-file", ARCHIVE, None, message)
-    for name in folder.tree.conflict_copies:
-        message = "a sync-conflict copy, not counted as a note; merge it into the original and delete it"
-        yield Finding("conflict-copy", name, None, message, private=True)
-
-
-def archive_findings(folder: Folder, at_step_one: Collection[str], unit: Unit) -> Iterator[Finding]:
-    if not is_ours(folder.archive) or folder.unread:
-        return
-    if ARCHIVE not in at_step_one:
-        yield Finding("stale-archive", ARCHIVE, None, "the loaded index does not name it; run `archive --apply`")
-        return
-    units: set[Unit] = {unit, "bytes"}  # an archive made by the cautious default is good for either
-    advice = "run `archive --apply`"
-    try:
-        if not all(plan_archive(folder, each).pending for each in units):
-            return
-    except ReachError as refusal:
-        advice = str(refusal)
-    yield Finding("stale-archive", ARCHIVE, None, f"it or its pointer line is out of date; {advice}")
-
-
-def is_buried(route: Route | None) -> bool:
-    return route is None or route.steps > REACH
-
-
-def count_notes(routes: Collection[Route | None]) -> Counts:
-    in_reach = [route.via for route in routes if route and not is_buried(route)]
-    in_index = in_reach.count(INDEX)
-    in_archive = in_reach.count(ARCHIVE)
-    return Counts(
-        notes=len(routes),
-        in_index=in_index,
-        via_file=len(in_reach) - in_index - in_archive,
-        in_archive=in_archive,
-        beyond=len(routes) - len(in_reach),
-        no_route=list(routes).count(None),
-    )
-
-
-def reach_by_other_unit(folder: Folder, load: Load, unit: Unit) -> Reach | None:
-    if load.size.bytes == load.size.chars:
-        return None
-    other = folder.load(folder.index, OTHER_UNIT[unit])
-    if other.loaded == load.loaded:
-        return None
-    return measure_reach(folder, other, folder.archive)
-
-
-def audit_folder(folder: Folder, unit: Unit) -> Audit:
-    load = folder.load(folder.index, unit)
-    routes = walk(folder, load, folder.archive, depth=MAX_NOTES + 1)
-    notes = {name: routes.get(name) for name in folder.notes}
-    buried = [name for name, route in notes.items() if is_buried(route)]
-    at_step_one = {name for name, route in routes.items() if route.steps == 1}
-    findings = [
-        *blocking_findings(folder),
-        *encoding_findings(folder),
-        *cut_findings(folder, load, unit),
-        *hidden_findings(folder, load),
-        *link_findings(folder, load),
-        *file_findings(folder, at_step_one),
-        *archive_findings(folder, at_step_one, unit),
-    ]
-    return Audit(
-        path=folder.place.path,
-        project=folder.place.project,
-        subagent=folder.subagent,
-        has_index=folder.index is not None,
-        index_size=load.size,
-        counts=count_notes(notes.values()),
-        notes=notes,
-        buried=buried,
-        named_past_cut=frozenset(buried) & folder.named_in(load.text_in("past-cut")),
-        findings=findings,
-        other_unit=reach_by_other_unit(folder, load, unit),
-        unread=folder.unread,
-    )
-
-
-# ======================================================================================
-# Why a note is where it is
-# ======================================================================================
-
-
-class Mention(NamedTuple):
-    """A line of `file` that names the note `names`."""
-
-    file: str
-    line: int | None
-    names: str
-    zone: Zone  # every line of a note counts as loaded
-
-
-class Why(NamedTuple):
-    note: str
-    steps: int | None
-    mentions: list[Mention]  # the hops of its route or, if it has none, all that names it even so
-
-
-def first_mentions(folder: Folder, load: Load, source: str, name: str) -> dict[Zone, Mention]:
-    """The first line of `source` that names a file, in each zone that has one."""
-    if source == INDEX:
-        parts = load.parts
-    elif source == ARCHIVE:
-        parts = [Part("loaded", 1, decode(folder.archive or b""))]
-    else:
-        parts = [Part("loaded", 1, decode(folder.read(source)))]
-    first: dict[Zone, Mention] = {}
-    for line in numbered_lines(parts):
-        if line.zone not in first and name in folder.named_in(line.text, source):
-            first[line.zone] = Mention(source, line.line, name, line.zone)
-    return first
-
-
-def note_called(folder: Folder, asked: str) -> str:
-    """The one note that a person means by this name."""
-    from difflib import get_close_matches
-
-    fits = folder.catalog.find_file(asked.replace(os.sep, "/"), "") or folder.catalog.find_wikilink(asked, "")
-    notes = [name for name in fits if name in folder.notes]
-    if len(notes) == 1:
-        return notes[0]
-    if not notes:
-        notes_by_stem = {loose(stem_of(name)): name for name in folder.notes}
-        notes = [notes_by_stem[stem] for stem in get_close_matches(loose(stem_of(asked)), notes_by_stem)]
-    advice = "give a note's file name"
-    if notes:
-        advice = f"did you mean {' or '.join(notes)}?"
-    raise ReachError(f"no single note is called {asked}; {advice}")
-
-
-def trace_note(folder: Folder, asked: str, unit: Unit) -> Why:
-    note = note_called(folder, asked)
-    load = folder.load(folder.index, unit)
-    routes = walk(folder, load, folder.archive, depth=MAX_NOTES + 1)
-    mentions: list[Mention] = []
-    if note not in routes:
-        sources = [name for name in (*folder.notes, ARCHIVE) if note in links_from(folder, name, folder.archive)]
-        for source in (INDEX, *sources):
-            mentions += first_mentions(folder, load, source, note).values()
-        return Why(note, None, mentions)
-    name = note
-    while name != INDEX:
-        source = routes[name].via
-        without_line = Mention(source, None, name, "loaded")
-        mentions.append(first_mentions(folder, load, source, name).get("loaded", without_line))
-        name = source
-    return Why(note, routes[note].steps, mentions[::-1])
-
-
-# ======================================================================================
-# Writing, part 1: all that differs between platforms
-# ======================================================================================
-
-# Both halves define the same functions. These three raise BlockingIOError if another process is in the way:
-#   lock_directory     keeps other runs of this tool out
-#   open_guarded       opens a file that we mean to change
-#   keep_writers_off   holds other writers off that file if it can, and yields whether it does
-
-if sys.platform == "win32":
-    GENERIC_READ = 0x80000000
-    GENERIC_WRITE = 0x40000000
-    SHARE_NOTHING = 0
-    SHARE_ALL_BUT_WRITE = 5
-    OPEN_EXISTING = 3
-    OPEN_OR_CREATE = 4
-    DELETE_ON_CLOSE = 0x04000000
-    SHARING_VIOLATION = 32
-
-    def open_unshared(path: str, access: int, sharing: int, creation: int, flags: int) -> int:
-        """Python's own `open` always lets other writers in, so this asks Windows directly."""
-        import ctypes
-        import msvcrt
-        from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
-
-        create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
-        create_file.argtypes = [LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE]
-        create_file.restype = HANDLE
-        handle = create_file(path, access, sharing, None, creation, flags, None)
-        if handle != HANDLE(-1).value:
-            return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
-        code = ctypes.get_last_error()
-        if code == SHARING_VIOLATION:
-            raise BlockingIOError(errno.EAGAIN, "another program has it open", path)
-        raise OSError(0, ctypes.FormatError(code), path, code)
-
-    @contextmanager
-    def lock_directory(directory: str) -> Iterator[None]:
-        """The lock is the open handle, not the file, so one that was left behind is simply taken over."""
-        path = os.path.join(directory, LOCK_FILE)
-        attempt = partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, DELETE_ON_CLOSE)
-        descriptor = patiently(attempt)
-        try:
-            yield
-        finally:
-            os.close(descriptor)
-
-    def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
-        access = GENERIC_READ
-        if mode == "r+b":
-            access |= GENERIC_WRITE
-        attempt = partial(open_unshared, path, access, SHARE_ALL_BUT_WRITE, OPEN_EXISTING, 0)
-        return open(keep_trying(attempt, BlockingIOError, BUSY_WAIT), mode, buffering=0)
-
-    @contextmanager
-    def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
-        """`open_guarded` has done that already."""
-        yield True
-
-    def must_write_in_place(file: str, status: os.stat_result) -> bool:
-        """Windows swaps only a file that nobody has open, not even we, so a last write to it would be lost."""
-        return True
-
-    def give_owner(path: str, like: os.stat_result) -> None:
-        """A new file takes its rights from the folder."""
-
-    def sync_file(descriptor: int) -> None:
-        os.fsync(descriptor)
-
-    def sync_directory(directory: str) -> None:
-        """Windows cannot open a directory."""
-
-else:
-    UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
-
-    @contextmanager
-    def lock_directory(directory: str) -> Iterator[None]:
-        """The lock is on the directory itself, so there is no file to leave behind."""
-        import fcntl
-
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield
-        finally:
-            os.close(descriptor)
-
-    def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
-        return open(path, mode, buffering=0)
-
-    def take_lease(file: BinaryIO, stack: ExitStack) -> bool:
-        """Only Linux has leases, and grants one only to the owner of a file on a local disk."""
-        if sys.platform != "linux":
-            return False
-        import fcntl
-        import signal
-
-        lease_type = fcntl.F_RDLCK
-        if file.writable():
-            lease_type = fcntl.F_WRLCK
-        try:
-            fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the default signal would kill us
-            keep_trying(partial(fcntl.fcntl, file, fcntl.F_SETLEASE, lease_type), BlockingIOError, BUSY_WAIT)
-        except BlockingIOError:
-            raise
-        except OSError:
-            return False
-        stack.callback(fcntl.fcntl, file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
-        return True
-
-    @contextmanager
-    def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
-        with ExitStack() as stack:
-            yield take_lease(file, stack)
-
-    def can_give_owner(like: os.stat_result) -> bool:
-        our_groups = [os.getegid(), *os.getgroups()]
-        return os.geteuid() == 0 or (like.st_uid == os.geteuid() and like.st_gid in our_groups)
-
-    def must_write_in_place(file: str, status: os.stat_result) -> bool:
-        """A rename would part the index from its hard links, or from an owner that we cannot give back."""
-        return file == INDEX and (status.st_nlink > 1 or not can_give_owner(status))
-
-    def give_owner(path: str, like: os.stat_result) -> None:
-        now = os.lstat(path)
-        if (now.st_uid, now.st_gid) != (like.st_uid, like.st_gid) and can_give_owner(like):
-            os.chown(path, like.st_uid, like.st_gid, follow_symlinks=False)
-
-    @contextmanager
-    def if_supported() -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
-
-    def sync_file(descriptor: int) -> None:
-        import fcntl
-
-        os.fsync(descriptor)
-        if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops at the drive's cache
-            with if_supported():
-                fcntl.fcntl(descriptor, full_sync)
-
-    def sync_directory(directory: str) -> None:
-        descriptor = os.open(directory, os.O_RDONLY)
-        try:
-            with if_supported():
-                sync_file(descriptor)
-        finally:
-            os.close(descriptor)
-
-
-# ======================================================================================
-# Writing, part 2: one file at a time
-# ======================================================================================
-
-SETTLE = 0.02  # seconds for another program's write, if already under way, to land
-
-
-def changed_meanwhile(path: str) -> ReachError:
-    return ReachError(f"{os.path.basename(path)} was changed by another process since the plan was made; run again")
-
-
-@contextmanager
-def refusing_if_busy(file: str) -> Iterator[None]:
-    try:
-        yield
-    except BlockingIOError as busy:
-        raise ReachError(f"another process keeps {file} open; close it there and run again") from busy
-
-
-def require_stored(found: bytes | None, wanted: bytes | None, path: str) -> None:
-    if found != wanted:
-        name = os.path.basename(path)
-        raise ReachError(f"{name} did not read back as written (another writer, or a bad disk); run again")
-
-
-def read_again(file: BinaryIO) -> bytes:
-    file.seek(0)
-    return file.read()
-
-
-def require_as_planned(file: BinaryIO, path: str, old: bytes | None) -> None:
-    """The open file must hold the bytes that the plan was made from, and still be the one at its path."""
-    if read_again(file) != old or not os.path.samestat(os.fstat(file.fileno()), os.lstat(path)):
-        raise changed_meanwhile(path)
-
-
-def remove_temporary(directory: str) -> None:
-    path = os.path.join(directory, TEMPORARY)
-    if file_type(path):
-        patiently(partial(os.unlink, path))
-
-
-@contextmanager
-def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
-    """A temporary file beside `target` that is known to hold `data`, with the owner and mode of `like`."""
-    from shutil import copystat
-
-    path = os.path.join(os.path.dirname(target), TEMPORARY)
-    try:
-        with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
-            give_owner(path, like)
-            if file_type(target):
-                copystat(target, path)  # on Linux, and only there, this copies extended attributes and ACLs
-            os.chmod(path, like.st_mode & mode_mask)
-            file.write(data)
-            file.flush()
-            sync_file(file.fileno())
-        require_stored(read_file(path), data, target)
-        yield path
-    finally:
-        with suppress(OSError):  # the next run clears it
-            remove_temporary(os.path.dirname(target))
-
-
-def rename_new(temporary: str, path: str) -> None:
-    """Give a staged file a name that must still be free. Windows checks that itself; POSIX cannot."""
-    if file_type(path):
-        raise changed_meanwhile(path)
-    patiently(partial(os.rename, temporary, path))
-
-
-def require_durable(path: str, data: bytes | None) -> None:
-    require_stored(read_file(path), data, path)
-    sync_directory(os.path.dirname(path))
-
-
-def blank_line(size: int, codec: str) -> bytes:
-    """Padding of this many bytes, which does no harm if a kill leaves it in the file."""
-    characters = size // len(" ".encode(codec))
-    if characters <= 0:
-        return b""
-    return "\n".rjust(characters).encode(codec)
-
-
-def overwrite(file: BinaryIO, data: bytes, old_size: int) -> None:
-    """One write that covers all the old text, so that a kill before the truncation leaves none of it."""
-    file.seek(0)
-    file.write(data + blank_line(old_size - len(data), codec_of(data)))
-    file.truncate(len(data))
-
-
-def overwrite_or_restore(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
-    try:
-        overwrite(file, new, len(old))
-        require_stored(read_again(file), new, path)
-    except FAILURES:
-        overwrite(file, old, len(new))
-        raise
-
-
-def append(path: str, data: bytes) -> int:
-    """Add to the end of a file as other writers do, and return where the bytes landed."""
-    with open(path, "ab", buffering=0) as file:
-        if file.write(data) != len(data):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
-        sync_file(file.fileno())
-        return file.tell() - len(data)
-
-
-def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
-    """Lengthen a file that others may be appending to, and lose none of what they append.
-
-    We first append padding, as they would. All that comes later lands behind it, so the bytes up to
-    its end are ours to rewrite, with anything that slipped in before it.
-    """
-    padding_start = append(path, blank_line(len(new) - len(old), codec_of(new)))
-    found = read_again(file)
-    if not found.startswith(old):
-        raise changed_meanwhile(path)
-    data = new + found[len(old) : padding_start]
-    file.seek(0)
-    file.write(data)
-    require_stored(read_again(file)[: len(data)], data, path)
-
-
-def cannot_shorten() -> ReachError:
-    """Truncating a file cuts off whatever was appended an instant before, and nothing would show that."""
-    return ReachError(
-        f"{INDEX} has hard links or another owner, and other writers cannot be held off here, so it is not safe "
-        f"to shorten; delete the line that starts `{POINTER_LINK}` yourself, and run again"
-    )
-
-
-# ======================================================================================
-# Writing, part 3: backups
-# ======================================================================================
-
-# A backup is called FILE.NUMBER.KIND. Only the kind "bak" is ever pruned. The others are:
-#   forced     what --force replaced, and "restored" once undo has put that back
-#   kept       an archive with lines of someone else's that its next version lacks
-#   late       what another process wrote while we replaced the file
-BackupKind = Literal["bak", "forced", "restored", "kept", "late"]
-GITIGNORE = b"*\n"  # two clones would each commit a backup of the same name, and conflict
-
-
-class Backup(NamedTuple):
-    number: int
-    kind: BackupKind
-    path: str
-
-
-def list_backups(folder: Folder, file: str) -> list[Backup]:
-    """One file's backups, oldest first."""
-    directory = folder.path(BACKUPS)
-    if file_type(directory) != stat.S_IFDIR:
-        return []
-    backups = []
-    for name in os.listdir(directory):
-        for kind in get_args(BackupKind):
-            if number := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.{kind}", name):
-                backups.append(Backup(int(number[1]), kind, os.path.join(directory, name)))
-    return sorted(backups)
-
-
-def displaced_file(folder: Folder) -> bytes | None:
-    """What --force last replaced, unless it has been put back."""
-    history = [backup for backup in list_backups(folder, ARCHIVE) if backup.kind in ("forced", "restored")]
-    if history and history[-1].kind == "forced":
-        return read_file(history[-1].path)
-    return None
-
-
-def backup_kind(change: Change) -> BackupKind:
-    if change.file == INDEX:
-        return "bak"
-    if not is_ours(change.old):
-        return "forced"
-    if lines_removed(change.old, change.new):
-        return "kept"
-    return "bak"
-
-
-def status_to_copy(folder: Folder, file: str) -> os.stat_result:
-    """Whose owner and mode a file gets: its own or, if it is new, the index's."""
-    if file_type(folder.path(file)):
-        return os.stat(folder.path(file))
-    return os.stat(folder.path(INDEX))
-
-
-def create_private(path: str, data: bytes, like: os.stat_result) -> None:
-    with naming(path), staged(path, data, like, mode_mask=0o600) as temporary:
-        rename_new(temporary, path)
-        require_durable(path, data)
-
-
-def hide_backups_from_git(folder: Folder) -> None:
-    directory = folder.path(BACKUPS)
-    path = os.path.join(directory, ".gitignore")
-    if file_type(directory) == stat.S_IFDIR and os.access(directory, os.W_OK) and not file_type(path):
-        create_private(path, GITIGNORE, os.stat(directory))
-
-
-def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str:
-    directory = folder.path(BACKUPS)
-    with suppress(FileExistsError):
-        os.mkdir(directory, 0o700)
-    give_owner(directory, os.stat(folder.place.path))
-    hide_backups_from_git(folder)
-    number = 1
-    if backups := list_backups(folder, file):
-        newest = backups[-1]
-        if newest.kind == kind and read_file(newest.path) == data:  # left by a run that failed
-            return newest.path
-        number = newest.number + 1
-    path = os.path.join(directory, f"{file}.{number:06}.{kind}")
-    create_private(path, data, status_to_copy(folder, file))
-    return path
-
-
-def tidy_backups(folder: Folder, change: Change) -> None:
-    """Prune one file's routine backups, and mark a forced one that has been put back."""
-    backups = list_backups(folder, change.file)
-    routine = [backup for backup in backups if backup.kind == "bak"]
-    for backup in routine[1:-KEEP_BACKUPS]:
-        patiently(partial(os.unlink, backup.path))
-    for backup in backups:
-        if backup.kind == "forced" and read_file(backup.path) == change.new:
-            patiently(partial(os.replace, backup.path, backup.path.removesuffix("forced") + "restored"))
-
-
-# ======================================================================================
-# Writing, part 4: refusals, the lock and the one writer
-# ======================================================================================
-
-
-def require_own_name(folder: Folder) -> None:
-    """Refuse an archive whose replacement would touch any other file."""
-    path = folder.path(ARCHIVE)
-    if not file_type(path):
-        return
-    status = os.lstat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
-    link_targets = [os.path.realpath(folder.path(name)) for name in folder.tree.symlinks]
-    is_linked = status.st_nlink > 1 or os.path.realpath(path) in link_targets
-    has_other_case = ARCHIVE not in os.listdir(folder.place.path)
-    if is_linked or has_other_case:
-        raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
-
-
-def require_writable(folder: Folder, files: list[str]) -> None:
-    backups = folder.path(BACKUPS)
-    if file_type(backups) not in (None, stat.S_IFDIR):
-        raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
-    targets = [os.path.realpath(folder.path(file)) for file in files]
-    for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
-        if os.path.exists(path) and not os.access(path, os.W_OK):
-            raise ReachError(f"{path} is read-only; make it writable and run again")
-
-
-def require_safe_to_shorten(path: str) -> None:
-    if not must_write_in_place(INDEX, os.stat(path)):
-        return
-    # A file that is busy is one whose writers can be seen, and so held off.
-    with suppress(BlockingIOError), open_guarded(path, "rb") as file, keep_writers_off(file) as alone:
-        if not alone:
-            raise cannot_shorten()
-
-
-def validate(folder: Folder, plan: Plan, force: bool) -> None:
-    """Every refusal that can be foreseen. A preview goes through these too."""
-    if plan.archive_change.action or is_ours(plan.archive_change.new):
-        require_own_name(folder)
-    if plan.archive_change.action and folder.archive is not None and not is_ours(folder.archive) and not force:
-        raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
-    if plan.pending:
-        require_writable(folder, [change.file for change in plan.pending])
-    if len(plan.index_change.new or b"") < len(plan.index_change.old or b""):
-        require_safe_to_shorten(folder.path(INDEX))
-
-
-def take_lock(stack: ExitStack, directory: str) -> None:
-    try:
-        keep_trying(lambda: stack.enter_context(lock_directory(directory)), BlockingIOError, LOCK_WAIT)
-    except BlockingIOError as busy:
-        lock = busy.filename or directory
-        raise ReachError(f"another run of this tool holds {lock}; run again when it has ended") from busy
-
-
-@contextmanager
-def locked(path: str) -> Iterator[None]:
-    """Keep other runs out of a folder and of its index's real one, and clear what a killed run left."""
-    real_index = os.path.realpath(os.path.join(path, INDEX))
-    directories = sorted({os.path.realpath(path), os.path.dirname(real_index)})
-    with ExitStack() as stack:
-        for directory in directories:
-            take_lock(stack, directory)
-        for directory in [*directories, os.path.join(path, BACKUPS)]:
-            if file_type(directory) == stat.S_IFDIR:
-                remove_temporary(directory)
-        yield
-
-
-class Writer:
-    """Carries out a plan, and keeps a true record of what it did."""
-
-    def __init__(self, folder: Folder, plan: Plan) -> None:
-        self.folder = folder
-        self.plan = plan
-        self.backups: dict[str, str] = {}
-        self.changed: set[str] = set()
-        self.in_doubt: set[str] = set()  # the files that have failed, if the run stops now
-
-    def run(self, unit: Unit) -> Reach | None:
-        """Return the folder's reach as read from disk afterwards, or None if nothing had to change."""
-        self._for_each_file(self._check)
-        self._for_each_file(self._back_up)
-        self._for_each_file(self._write)
-        reach = self._read_back(unit)
-        self._tidy_up()
-        return reach
-
-    def outcomes(self) -> list[Outcome]:
-        outcomes = []
-        for change in self.plan.changes:
-            state: State = "unchanged"
-            if change.file in self.in_doubt:
-                state = "failed"
-            elif change.file in self.changed:
-                state = "confirmed"
-            changed = change.file in self.changed
-            backup = self.backups.get(change.file)
-            outcomes.append(Outcome(self.folder.path(change.file), change.action, state, changed, backup))
-        return outcomes
-
-    def _for_each_file(self, step: Callable[[Change], None]) -> None:
-        for change in self.plan.pending:
-            self.in_doubt = {change.file}
-            step(change)
-        self.in_doubt = set()
-
-    def _check(self, change: Change) -> None:
-        if read_file(self.folder.path(change.file)) != change.old:
-            raise changed_meanwhile(change.file)
-
-    def _back_up(self, change: Change) -> None:
-        if change.old is not None:
-            self.backups[change.file] = save_backup(self.folder, change.file, change.old, backup_kind(change))
-
-    def _write(self, change: Change) -> None:
-        path = os.path.realpath(self.folder.path(change.file))
-        with naming(path), refusing_if_busy(change.file):
-            if change.new is None:
-                self._swap(path, change, partial(os.unlink, path))
-                require_durable(path, None)
-            elif change.old is None:
-                self._create(path, change.file, change.new)
-            elif must_write_in_place(change.file, os.stat(path)):
-                self._write_in_place(path, change.file, change.old, change.new)
-            else:
-                with staged(path, change.new, os.stat(path)) as temporary:
-                    self._swap(path, change, partial(os.replace, temporary, path))
-
-    def _read_back(self, unit: Unit) -> Reach | None:
-        """Read the whole folder afresh. Until that agrees with the plan, nothing is confirmed."""
-        if not self.changed:
-            return None
-        self.in_doubt = set(self.changed)
-        folder = Folder(self.folder.place)
-        reach = present_reach(folder, unit)
-        if is_ours(self.plan.archive_change.new) and (reach.beyond or folder.unread):
-            raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
-        if self.plan.archive_change.action:
-            require_stored(folder.archive, self.plan.archive_change.new, ARCHIVE)
-        self.in_doubt = set()
-        return reach
-
-    def _tidy_up(self) -> None:
-        hide_backups_from_git(self.folder)  # also those that an earlier version made
-        for change in self.plan.changes:
-            tidy_backups(self.folder, change)
-
-    def _create(self, path: str, file: str, new: bytes) -> None:
-        with staged(path, new, status_to_copy(self.folder, file)) as temporary:
-            rename_new(temporary, path)
-            self.changed.add(file)
-        require_durable(path, new)
-
-    def _swap(self, path: str, change: Change, swap: Callable[[], None]) -> None:
-        """Replace or remove a file atomically. The old one stays open, to show what was written to it too late."""
-        with open_guarded(path, "rb") as old_file:
-            with keep_writers_off(old_file):
-                require_as_planned(old_file, path, change.old)
-            patiently(swap)
-            self.changed.add(change.file)
-            try:
-                if change.new is not None:  # a removed file may linger on Windows while we have it open
-                    require_durable(path, change.new)
-            finally:
-                self._rescue(old_file, path, change)
-
-    def _rescue(self, old_file: BinaryIO, path: str, change: Change) -> None:
-        """Save what went into the replaced file after our last look, and carry appended lines over."""
-        time.sleep(SETTLE)
-        try:
-            with keep_writers_off(old_file):
-                late = read_again(old_file)
-            writer_is_done = True
-        except BlockingIOError:
-            late = read_again(old_file)
-            writer_is_done = False
-        if late == change.old and writer_is_done:
-            return
-        appended = b""
-        if change.file == INDEX and late.startswith(change.old or b""):
-            appended = late.removeprefix(change.old or b"")
-        try:
-            if appended:
-                append(path, appended)
-        finally:
-            backup = save_backup(self.folder, change.file, late, "late")
-        is_carried_over = appended and appended in (read_file(path) or b"")
-        if not (writer_is_done and is_carried_over):
-            raise ReachError(f"another process wrote to {change.file} as it was replaced; its version is in {backup}")
-
-    def _write_in_place(self, path: str, file: str, old: bytes, new: bytes) -> None:
-        with open_guarded(path, "r+b") as opened:
-            with keep_writers_off(opened) as alone:
-                require_as_planned(opened, path, old)
-                if not alone and len(new) < len(old):
-                    raise cannot_shorten()
-                try:
-                    if alone:
-                        overwrite_or_restore(opened, path, old, new)
-                    else:
-                        grow_in_place(opened, path, old, new)
-                finally:
-                    self.changed.add(file)  # in case the look below fails too
-                    if read_again(opened) == old:
-                        self.changed.remove(file)
-            sync_file(opened.fileno())
-
-
-# ======================================================================================
-# Finding folders, part 1: projects and their slugs, as measured on the real client
-# ======================================================================================
 
 MAX_SLUG = 200  # past this the client cuts a slug and adds a hash
 
@@ -3031,8 +3105,9 @@ class SlugSearch:
 
 
 # ======================================================================================
-# Finding folders, part 2: the client's settings
+# The client's ways, part 3: settings
 # ======================================================================================
+
 
 MANAGED_DIRECTORY = {
     "darwin": "/Library/Application Support/ClaudeCode",
@@ -3172,8 +3247,9 @@ class Settings:
 
 
 # ======================================================================================
-# Finding folders, part 3: which folder is whose
+# The client's ways, part 4: which folder is whose
 # ======================================================================================
+
 
 DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
 PROJECT_MARKS = (".git", ".claude")
@@ -3447,9 +3523,44 @@ def require_index(place: Place) -> None:
     )
 
 
+def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
+    """The memory folder of the project around `start` (by default, here), or every one on the machine.
+
+    Empty folders are left out, so the list may be empty.
+    """
+    with as_reach_errors():
+        if start is None:
+            return Finder().search(working_directory(), everywhere)
+        return Finder().search(os.path.expanduser(start), everywhere)
+
+
+def working_directory() -> str | None:
+    """None if it has been deleted, as a removed worktree is."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def place_to_work_on(folder: str | os.PathLike[str], unit: Unit) -> Place:
+    """Check the arguments that the public functions share."""
+    if unit not in OTHER_UNIT:
+        raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
+    path = os.fspath(folder)
+    if not path or "\0" in path:
+        raise ReachError(f"{path!r} is not a path; give a memory folder")
+    if isinstance(folder, Place):
+        place = folder
+    else:
+        place = Finder().named(path)
+    require_index(place)
+    return place
+
+
 # ======================================================================================
 # Baselines and listings
 # ======================================================================================
+
 
 LISTING_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
@@ -3669,8 +3780,74 @@ def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> list[Dri
 
 
 # ======================================================================================
-# The public functions. Nothing up to here prints or exits.
+# Why a note is where it is
 # ======================================================================================
+
+
+class Mention(NamedTuple):
+    """A line of `file` that names the note `names`."""
+
+    file: str
+    line: int | None
+    names: str
+    zone: Zone  # every line of a note counts as loaded
+
+
+class Why(NamedTuple):
+    note: str
+    steps: int | None
+    mentions: list[Mention]  # the hops of its route or, if it has none, all that names it even so
+
+
+def first_mentions(folder: Folder, load: Load, source: str, name: str) -> dict[Zone, Mention]:
+    """The first line of `source` that names a file, in each zone that has one."""
+    if source == INDEX:
+        parts = load.parts
+    elif source == ARCHIVE:
+        parts = [Part("loaded", 1, decode(folder.archive or b""))]
+    else:
+        parts = [Part("loaded", 1, decode(folder.read(source)))]
+    first: dict[Zone, Mention] = {}
+    for line in numbered_lines(parts):
+        if line.zone not in first and name in folder.named_in(line.text, source):
+            first[line.zone] = Mention(source, line.line, name, line.zone)
+    return first
+
+
+def note_called(folder: Folder, asked: str) -> str:
+    """The one note that a person means by this name."""
+    from difflib import get_close_matches
+
+    candidates = folder.catalog.find_file(asked.replace(os.sep, "/"), "") or folder.catalog.find_wikilink(asked, "")
+    notes = [name for name in candidates if name in folder.notes]
+    if len(notes) == 1:
+        return notes[0]
+    if not notes:
+        notes_by_stem = {loose(stem_of(name)): name for name in folder.notes}
+        notes = [notes_by_stem[stem] for stem in get_close_matches(loose(stem_of(asked)), notes_by_stem)]
+    advice = "give a note's file name"
+    if notes:
+        advice = f"did you mean {' or '.join(notes)}?"
+    raise ReachError(f"no single note is called {asked}; {advice}")
+
+
+def trace_note(folder: Folder, asked: str, unit: Unit) -> Why:
+    note = note_called(folder, asked)
+    load = folder.load(folder.index, unit)
+    routes = walk(folder, load, folder.archive, depth=MAX_NOTES + 1)
+    mentions: list[Mention] = []
+    if note not in routes:
+        sources = [name for name in (*folder.notes, ARCHIVE) if note in links_from(folder, name, folder.archive)]
+        for source in (INDEX, *sources):
+            mentions += first_mentions(folder, load, source, note).values()
+        return Why(note, None, mentions)
+    name = note
+    while name != INDEX:
+        source = routes[name].via
+        without_line = Mention(source, None, name, "loaded")
+        mentions.append(first_mentions(folder, load, source, name).get("loaded", without_line))
+        name = source
+    return Why(note, routes[note].steps, mentions[::-1])
 
 
 class Glance(NamedTuple):
@@ -3680,161 +3857,6 @@ class Glance(NamedTuple):
     reach: Reach | None  # None without an index
     findings: list[Finding]
     unread: list[Problem]
-
-
-@contextmanager
-def as_reach_errors() -> Iterator[None]:
-    try:
-        yield
-    except (OSError, MemoryError) as error:
-        raise ReachError(explain(error)) from error
-
-
-def working_directory() -> str | None:
-    """None if it has been deleted, as a removed worktree is."""
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
-
-
-def place_to_work_on(folder: str | os.PathLike[str], unit: Unit) -> Place:
-    """Check the arguments that the public functions share."""
-    if unit not in OTHER_UNIT:
-        raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
-    path = os.fspath(folder)
-    if not path or "\0" in path:
-        raise ReachError(f"{path!r} is not a path; give a memory folder")
-    if isinstance(folder, Place):
-        place = folder
-    else:
-        place = Finder().named(path)
-    require_index(place)
-    return place
-
-
-def needs_no_archive(folder: Folder, unit: Unit) -> bool:
-    """A folder that nobody asked for by name is left alone while it has nothing buried and no archive."""
-    if not folder.place.discovered or is_ours(folder.archive):
-        return False
-    return present_reach(folder, unit).beyond == 0
-
-
-def choose_plan(folder: Folder, unit: Unit, undo: bool) -> Plan:
-    if folder.index is None:
-        return plan_nothing(folder)
-    if not undo and needs_no_archive(folder, unit):
-        return plan_nothing(folder)
-    if line := merge_conflict_line(folder.index):
-        raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
-    if undo:
-        return plan_undo(folder, displaced_file(folder))
-    return plan_archive(folder, unit)
-
-
-def require_all_read(folder: Folder) -> None:
-    """Planning reads some notes again, so this must come after it."""
-    if folder.unread and folder.index is not None:
-        message = "not every note could be read, so nothing was written; run again once they can be"
-        raise ReachError(message, unread=folder.unread)
-
-
-def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
-    old_load = folder.load(plan.index_change.old, unit)
-    new_load = folder.load(plan.index_change.new, unit)
-    before = measure_reach(folder, old_load, plan.archive_change.old)
-    after = before
-    if plan.pending:
-        after = measure_reach(folder, new_load, plan.archive_change.new)
-    if after.beyond and is_ours(plan.archive_change.new) and folder.index is not None:
-        raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
-    outcomes = []
-    for change in plan.changes:
-        state: State = "unchanged"
-        if change.action:
-            state = "planned"
-        outcomes.append(Outcome(folder.path(change.file), change.action, state, changed=False, backup=None))
-    return Archived(
-        path=folder.place.path,
-        listed=len(listed_names(plan.archive_change.new)),
-        beyond_before=before.beyond,
-        after=after,
-        changes=outcomes,
-        details=plan_details(folder, plan, old_load, new_load, undo),
-        findings=blocking_findings(folder),
-    )
-
-
-def which_changed(outcomes: Iterable[Outcome]) -> str:
-    facts = []
-    for outcome in outcomes:
-        name = os.path.basename(outcome.file)
-        if not outcome.changed:
-            facts.append(f"{name} was not changed")
-        elif outcome.backup:
-            facts.append(f"{name} was changed (backup: {outcome.backup})")
-        else:
-            facts.append(f"{name} was changed")
-    return "; ".join(facts)
-
-
-def carry_out(folder: Folder, plan: Plan, planned: Archived, unit: Unit) -> Archived:
-    writer = Writer(folder, plan)
-    try:
-        after = writer.run(unit) or planned.after
-    except FAILURES as failure:
-        failed = planned._replace(after=None, changes=writer.outcomes())
-        raise ReachError(f"{explain(failure)}. {which_changed(failed.changes)}", archived=failed) from failure
-    return planned._replace(after=after, changes=writer.outcomes())
-
-
-def check(folder: str | os.PathLike[str], *, unit: Unit = "bytes") -> Audit:
-    """Audit a memory folder, given by its path, its index, its project's directory or a `Place`.
-
-    Writes nothing. Raises ReachError if there is no folder to audit; a single note that cannot be
-    read is in the result's `unread` instead.
-    """
-    with as_reach_errors():
-        return audit_folder(Folder(place_to_work_on(folder, unit)), unit)
-
-
-def archive(
-    folder: str | os.PathLike[str],
-    *,
-    apply: bool = False,
-    undo: bool = False,
-    force: bool = False,
-    unit: Unit = "bytes",
-) -> Archived:
-    """Plan the archive and its pointer, or with `undo` their removal. With `apply`, also write.
-
-    `force` replaces an archive file that this tool did not make. Raises ReachError on a refusal,
-    which comes before the first write, and on a failure, whose `archived` says which file changed.
-    """
-    with as_reach_errors(), ExitStack() as stack:
-        place = place_to_work_on(folder, unit)
-        if apply:
-            stack.enter_context(locked(place.path))
-        contents = Folder(place)
-        plan = choose_plan(contents, unit, undo)
-        planned = preview(contents, plan, unit, undo)
-        if not undo:
-            require_all_read(contents)
-        validate(contents, plan, force)
-        if apply:
-            return carry_out(contents, plan, planned, unit)
-        return planned
-
-
-def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
-    """The memory folder of the project around `start` (by default, here), or every one on the machine.
-
-    Empty folders are left out, so the list may be empty.
-    """
-    with as_reach_errors():
-        if start is None:
-            return Finder().search(working_directory(), everywhere)
-        return Finder().search(os.path.expanduser(start), everywhere)
 
 
 def check_and_trace(place: Place, asked: str, unit: Unit) -> tuple[Audit, Why]:
@@ -3855,6 +3877,7 @@ def glance(place: Place, unit: Unit) -> Glance:
 # ======================================================================================
 # Reports, part 1: what was asked, what came of it, and the screen
 # ======================================================================================
+
 
 Colour = Literal["red", "green", "yellow", "bold"]
 ANSI_BY_COLOUR: dict[Colour, int] = {"red": 31, "green": 32, "yellow": 33, "bold": 1}
@@ -4131,6 +4154,7 @@ def targets_of(options: Options, paths: Sequence[str]) -> Sequence[str]:
 # Reports, part 2: `check` on each folder
 # ======================================================================================
 
+
 WHY_IT_IS_NO_ROUTE: dict[Zone, str] = {
     "past-cut": "past the cut, in a line that does not load",
     "comment": "in a comment, which does not load",
@@ -4355,6 +4379,7 @@ def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
 # Reports, part 3: the last screen of `check`
 # ======================================================================================
 
+
 NEVER_LOADED: tuple[Code, ...] = ("no-project", "stranded")
 NEVER_LOADED_ROWS = 3  # the table keeps room for these, though none of their notes may count as buried
 MIN_TABLE_ROWS = 5
@@ -4548,6 +4573,7 @@ def print_check_report(out: Screen, options: Options, results: Results) -> None:
 # Reports, part 4: `archive`
 # ======================================================================================
 
+
 COLOUR_BY_STATE: dict[State, Colour] = {"confirmed": "green", "failed": "red"}
 
 
@@ -4664,6 +4690,7 @@ def print_archive_report(out: Screen, options: Options, results: Results) -> Non
 # ======================================================================================
 # Reports, part 5: JSON and hooks
 # ======================================================================================
+
 
 # Programs read this JSON. Its keys, named tuples' fields among them, may be added to but never changed.
 
@@ -4821,6 +4848,7 @@ def print_hook_report(out: Screen, options: Options, results: Results) -> None:
 # Command line, part 1: the arguments
 # ======================================================================================
 
+
 CHECK_EXAMPLES = """\
   memory-reach check                    this project's memory
   memory-reach check --all              every folder on this machine
@@ -4912,6 +4940,7 @@ def parse_options(argv: Sequence[str]) -> Options:
 # ======================================================================================
 # Command line, part 2: the run
 # ======================================================================================
+
 
 HOOK_WAIT = 1.0  # seconds to wait for the event on stdin
 MAX_EVENT = 16 * MIB

@@ -2923,26 +2923,13 @@ class Trust(unittest.TestCase):
             re.findall(r"WinDLL\(.*", self.SOURCE), ['WinDLL("kernel32", use_last_error=True).CreateFileW']
         )
 
-    def test_the_writers_main_path_is_check_back_up_write_read_back(self):
-        (writer,) = [node for node in ast.parse(self.SOURCE).body if getattr(node, "name", "") == "Writer"]
-        (run,) = [node for node in writer.body if getattr(node, "name", "") == "run"]
-        steps = re.findall(r"self\._(?!for_each_file)(\w+)", ast.unparse(run))
-        self.assertEqual(steps, ["check", "back_up", "write", "read_back", "tidy_up"])
-
-    def test_each_section_uses_only_those_above_it(self):
-        tree = ast.parse(self.SOURCE)
-        banners = [number for number, line in enumerate(self.SOURCE.split("\n"), 1) if line.startswith("# ====")]
-        defined_at = {}
-        for node in tree.body:
-            for target in getattr(node, "targets", [node]):
-                defined_at[getattr(target, "id", None) or getattr(target, "name", None)] = node.lineno
-        del defined_at["archive"]  # also the name of many a parameter
-        used_early = set()
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Name) and any(node.lineno < line < defined_at.get(node.id, 0) for line in banners):
-                used_early.add(node.id)
-        self.assertGreater(len(defined_at), 100)
-        self.assertEqual(used_early, set())
+    def test_no_write_comes_below_the_writing_sections(self):
+        titles = re.findall(r"(?m)^# =+\n# ([\w ]+)", self.SOURCE)
+        self.assertEqual([title for title, _ in itertools.groupby(titles)][2:4], ["The job", "Writing"])
+        last_line = self.SOURCE.count("\n", 0, self.SOURCE.index("Nothing from here on changes the disk"))
+        may_write = ALLOWED_BY_SECTION["Writing"]
+        lines = [line for line, module, name in Uses(self.SOURCE).found if name in may_write.get(module, ())]
+        self.assertLess(max(lines), last_line)
 
 
 # ======================================================================================
