@@ -56,11 +56,11 @@ import re
 import stat
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, cached_property, lru_cache, partial
+from functools import partial
 from io import BytesIO, TextIOWrapper
-from itertools import chain, filterfalse, takewhile
+from itertools import chain, islice, takewhile
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
 from unicodedata import normalize
 
@@ -406,7 +406,7 @@ def cut(text: str, unit: Unit, codec: str) -> str:
 
 
 def walk(folder: Folder, load: Load, archive: bytes | None, depth: int) -> dict[str, Route]:
-    """The shortest route to each file that is at most `depth` steps away."""
+    """The shortest route to each file that is at most `depth` steps away, given this index and archive."""
     routes = dict.fromkeys(folder.named_in(load.loaded), Route(1, INDEX))
     level = list(routes)
     for steps in range(2, depth + 1):
@@ -415,11 +415,10 @@ def walk(folder: Folder, load: Load, archive: bytes | None, depth: int) -> dict[
         # The archive goes last, so that it is credited only with the notes that need it.
         sources = sorted(level, key=lambda name: (name == ARCHIVE, name))
         level = []
-        for source in sources:
-            for name in links_from(folder, source, archive):
-                if name not in routes:
-                    routes[name] = Route(steps, source)
-                    level.append(name)
+        for source, name in folder.links_from(sources, archive, known=routes):
+            if name not in routes:
+                routes[name] = Route(steps, source)
+                level.append(name)
     return routes
 
 
@@ -1409,12 +1408,13 @@ class Folder:
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
         self._unread: dict[str, Problem] = {}
-        self._links: dict[str, tuple[str, ...]] = {}
+        self._links: dict[str, set[str]] = {}
         self._prefix = os.path.join(place.path, "")
         self.notes = {name: self._read_frontmatter(name) for name in self.tree.notes}
         own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
-        self.catalog = Catalog(self.notes, own_names, self._is_own_directory)
-        self.prefilter = Prefilter([ARCHIVE, *self.notes])
+        self.titles = {name: loose(stated_name(frontmatter)) for name, frontmatter in self.notes.items()}
+        self.catalog = Catalog(self.titles, own_names, self._is_own_directory)
+        self.prefilter = Prefilter(self.titles)
         self.archive = None
         if may_be(stat.S_IFREG, self.path(ARCHIVE)):
             self.archive = read_file(self.path(ARCHIVE))
@@ -1443,16 +1443,37 @@ class Folder:
         """The notes, and the archive, that this text of `source` names. Naming the index leads nowhere."""
         return self.named_in_file(text.encode(), source)
 
-    def named_in_file(self, data: bytes, source: str) -> set[str]:
-        directory = source.removesuffix(base_name(source))
-        text = self.prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
-        return self.catalog.scan(text, directory) - {INDEX}
+    def named_in_file(self, data: bytes, source: str, prefilter: Prefilter | None = None) -> set[str]:
+        """A name that fits two files names neither."""
+        text = (prefilter or self.prefilter).keep(as_utf8(data)).decode("utf-8", "replace")
+        if not text:
+            return set()
+        found = self.catalog.scan(text, source.removesuffix(base_name(source)))
+        return {candidates[0] for candidates in found if len(candidates) == 1} - {INDEX}
 
-    def links(self, note: str) -> tuple[str, ...]:
-        """The other files that a note names."""
+    def links(self, note: str) -> set[str]:
+        """The other files that a note names. Each walk asks again, so they are kept."""
         if note not in self._links:
-            self._links[note] = tuple(self.named_in_file(self.read(note), note) - {note})
+            self._links[note] = self.named_in_file(self.read(note), note) - {note}
         return self._links[note]
+
+    def links_from(self, sources: list[str], archive: bytes | None, known: Container[str]) -> Iterator[tuple[str, str]]:
+        """Each source with each file that it names, though `known` ones may be left out.
+
+        The archive's bytes are passed in, since a plan asks about an archive that is not written yet.
+        """
+        unknown = None
+        if len(sources) > MAX_LINES + len(self.notes) // 10:  # for so many, a prefilter of their own pays
+            unknown = Prefilter({name: title for name, title in self.titles.items() if name not in known})
+        for source in sources:
+            if source == ARCHIVE:
+                names = self.named_in_file(archive or b"", ARCHIVE)
+            elif unknown:
+                names = self.named_in_file(self.read(source), source, unknown)
+            else:
+                names = self.links(source)
+            for name in names:
+                yield source, name
 
     def opening(self, note: str) -> tuple[str, ...]:
         """The first lines of a note's body. Only an archive needs them, so they are not kept."""
@@ -1487,13 +1508,6 @@ class Folder:
             return True
         path = os.path.join(self.place.path, expand_home(to_disk(written)))
         return not os.path.isdir(path) or same_place(path, self.place.path)
-
-
-def links_from(folder: Folder, source: str, archive: bytes | None) -> Collection[str]:
-    """The archive's bytes are passed in, since a plan asks about an archive that is not written yet."""
-    if source == ARCHIVE:
-        return folder.named_in_file(archive or b"", ARCHIVE)
-    return folder.links(source)
 
 
 def count_lost_lines(folder: Folder, load: Load) -> int:
@@ -1645,12 +1659,14 @@ def summarize(frontmatter: str) -> Summary:
 # The grammar. `Catalog.scan` applies these in order, and nothing reaches over a line end.
 # Latin, Greek and Cyrillic put spaces between words. A letter of any other script may touch a name.
 SPACED = r"0-9A-Za-z_\xc0-\u052f\u1e00-\u1eff"
-URL_CHARACTER = r"[\w\u0300-\u036f!#$%&*+,\-./:;=?@\\^{}~]"
-URL = re.compile(rf"://(?:{URL_CHARACTER}|[(\[]{URL_CHARACTER}*[)\]]?)*")  # a bracket that it did not open ends it
+LETTERS = r"\w\u0300-\u036f\u0900-\u0963\u0966-\u0e4e"  # of any script, with the accents and vowel signs that \w lacks
+URL_CHARACTER = rf"[{LETTERS}!#$%&*+,\-./:;=?@\\^{{}}~]"
+# A closing bracket ends a URL, unless the URL opened it. `re` needs memory for each turn of a group, hence the bound.
+URL = re.compile(rf"://{URL_CHARACTER}*(?:[(\[]{URL_CHARACTER}*(?:[)\]]{URL_CHARACTER}*)?){{0,999}}")
 WIKILINK = re.compile(r"\[\[([^][\n]{1,1000})\]\]")  # [[stem#heading|alias]]
 NAME_START = rf"(?<![-{SPACED}])"
 LINK_TARGET = re.compile(r"""(?x)
-    \]\( [ ]* <?                            # as in [text](<my note.md#why> "title")
+    \]\( [ ]* (?![ ]) <?                    # as in [text](<my note.md#why> "title")
     ( [^][()<>\n"'`:*]*? \.[mM][dD] )       # all of this is one name, spaces and all
     (?= [)>\#:\s] )
 """)
@@ -1660,18 +1676,15 @@ STAR_EMPHASIS = re.compile(rf"""(?x)
     ( [^\s*.] (?: [^*\n]* [^\s*] )? )       # nor *.md
     \*
 """)
-UNDERSCORE_EMPHASIS = re.compile(rf"""(?x)
-    _ (?<! [{SPACED}`/] _ ) _?_? (?=[^\s_]) # as in _see a_note.md_
-    (   (?: [^_`\n]
-          | `[^`\n]*`                       # underscores in code
-          | (?<=[^\W_]) _+ (?=[^\W_])       # or inside a word need not close it
-        )+
-    )
-    __?_? (?! [{SPACED}] | \.\w )           # and _a_.md is a file name
+# As in _see a_note.md_. An underscore inside a word, in any script, neither opens nor closes.
+OPENING_UNDERSCORES = re.compile(rf"_(?<![{LETTERS}`/]_)_*")
+UP_TO_CLOSING_UNDERSCORES = re.compile(r"(\S.*?)(?<![\s_])_+(?![\w`]|\.\w)")
+WORD_CHARACTER = rf"[-{LETTERS}./\\%~*?{{}}#]"  # with what paths, anchors and globs are made of
+POSSIBLE_NAME = re.compile(rf"""(?x)
+    (?<! {WORD_CHARACTER} ) {WORD_CHARACTER}*?
+    (?: [-_%] | \.[mM][dD] )                # a word without one of these names nothing
+    {WORD_CHARACTER}*
 """)
-SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")  # a word without one names nothing
-# Letters with their accents, separators, and what paths, anchors and globs are made of.
-WORD = re.compile(r"[-\w\u0300-\u036f\u0900-\u0963\u0966-\u0e4e./\\%~*?{}#]+")
 BREAK_IN_WORD = rf"""(?x)
       [^\0-\x7f{SPACED}]+                   # another script
     | (?<=\.md) (?: / | -- )                # a.md/b.md
@@ -1679,8 +1692,8 @@ BREAK_IN_WORD = rf"""(?x)
 """
 SEPARATOR = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
 
-Candidates = tuple[str, ...]  # the files that fit a name best; more than one is a tie
-MAX_TIE = 3  # enough of them to show a person
+Candidates = Sequence[str]  # the files that fit a name best; more than one is a tie
+Fold = Callable[[str], str]  # makes names equal that differ only in some way
 
 
 def nfc(name: str) -> str:
@@ -1712,18 +1725,14 @@ def base_name(path: str) -> str:
     return path.rpartition("/")[2]
 
 
-def percent_encode(data: bytes) -> str:
-    return re.sub(rb"[^-\w./]", lambda byte: b"%%%02X" % ord(byte[0]), data).decode()
-
-
 def as_path(written: str) -> str:
     """A name as written in Markdown, with its backslashes and percent escapes put right."""
     path = written.replace("\\", "/")
     if "%" not in path:
         return path
-    data = path.encode("utf-8", "surrogateescape")
-    data = re.sub(rb"%([0-9a-fA-F]{2})", lambda escape: bytes([int(escape[1], 16)]), data)
-    return data.decode("utf-8", "surrogateescape")
+    from urllib.parse import unquote
+
+    return unquote(path, errors="surrogateescape")
 
 
 def wikilink_stems(link: str) -> list[str]:
@@ -1741,19 +1750,21 @@ def has_several_words(stem: str) -> bool:
     return bool(SEPARATOR.search(words)) and words.strip("-_0123456789") != ""
 
 
-def without_markup(text: str) -> str:
-    """Emphasis and arrows end a name, though names and globs may hold the same characters."""
+def underscored_phrases(text: str) -> Iterator[str]:
+    """What is set in emphasis by underscores. Names hold underscores too, so the text itself keeps them all."""
+    for after_opening in OPENING_UNDERSCORES.split(text)[1:]:
+        if phrase := UP_TO_CLOSING_UNDERSCORES.match(after_opening):
+            yield phrase[1]
+
+
+def possible_names(prose: str) -> Iterator[set[str]]:
+    """The words that may be names, in batches, so that a huge text needs little memory."""
     for markup in MARKUP:
-        text = text.replace(markup, " ")
-    text = STAR_EMPHASIS.sub(lambda phrase: f" {phrase[1]} ", text)
-    return UNDERSCORE_EMPHASIS.sub(lambda phrase: f" {phrase[1]} ", text)
-
-
-def words_of(prose: str) -> set[str]:
-    """The words that may be names. Most of any text is plain letters, which are quickly ruled out."""
-    with_punctuation = filterfalse(str.isalnum, prose.split())
-    with_sign = filter(SIGN_OF_NAME.search, with_punctuation)
-    return set(WORD.findall(" ".join(with_sign)))
+        prose = prose.replace(markup, " ")
+    prose = STAR_EMPHASIS.sub(r" \1 ", prose)
+    words = (word[0] for word in POSSIBLE_NAME.finditer(prose))
+    while batch := set(islice(words, 10_000)):
+        yield batch
 
 
 def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
@@ -1768,75 +1779,45 @@ def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
     return spellings
 
 
-def table_by(key: Callable[[str], str], paths: Iterable[str]) -> dict[str, Candidates]:
-    table: dict[str, Candidates] = {}
-    for path in paths:
-        name = key(path)
-        if name not in table:
-            table[name] = (path,)
-        elif len(table[name]) < MAX_TIE:
-            table[name] += (path,)
-    return table
-
-
-class NameTable:
-    """A folder's paths under one way of folding names."""
-
-    def __init__(self, paths: Collection[str], fold: Callable[[str], str]) -> None:
-        self.fold = fold
-        self.by_path = table_by(fold, paths)
-        in_subfolders = [path for path in paths if "/" in path]
-        self.by_base_name = table_by(lambda path: fold(base_name(path)), in_subfolders)
-
-    def find(self, name: str, locations: Iterable[str]) -> Candidates:
-        """What lies at the first of these locations that holds anything, else in any subfolder."""
-        for location in locations:
-            if candidates := self.by_path.get(self.fold(location)):
-                return candidates
-        if self.by_base_name:
-            return self.by_base_name.get(self.fold(name), ())
-        return ()
-
-
 class Catalog:
     """The files of one folder, and the grammar by which a text names them.
 
     `directory` is that of the naming file: empty, or with its final slash.
     """
 
-    def __init__(self, notes: dict[str, str], own_names: Collection[str], is_own: Callable[[str], bool]) -> None:
-        """`notes` holds each note's frontmatter, by its path.
+    def __init__(self, titles: dict[str, str], own_names: Collection[str], is_own: Callable[[str], bool]) -> None:
+        """`titles` holds each note's frontmatter `name:` in its loose form, by the note's path.
 
         A path through a directory with one of `own_names` leads here, if `is_own` says so of its start.
         """
-        self.notes = notes
-        paths = [INDEX, ARCHIVE, *notes]
+        self.notes = titles.keys()
         self.own_names = own_names
         self.is_own = is_own
-        self.exact = NameTable(paths, nfc)
-        self.caseless = NameTable(paths, caseless)
-        self.loose = NameTable(paths, loose)
-        # Notes use the same words and links over and over.
-        self.find_wikilink = cache(self._find_wikilink)
-        self.find_in_word = lru_cache(maxsize=1024)(self._find_in_word)
-        self.odd_spellings = odd_spellings(notes)
+        paths = [INDEX, ARCHIVE, *titles]
+        self.by_loose_path = group_by(loose, paths)
+        self.by_base_name: dict[Fold, dict[str, list[str]]] = {nfc: {}, caseless: {}, loose: {}}  # in subfolders
+        for path in paths:
+            if "/" in path:
+                for fold, table in self.by_base_name.items():
+                    table.setdefault(fold(base_name(path)), []).append(path)
+        self.by_title = group_by(titles.__getitem__, filter(titles.get, titles))
+        self.odd_spellings = odd_spellings(titles)
         # A text may spell each accent as a character of its own, and İ folds to a letter that has none.
         self.longest_odd_spelling = 2 * max((len(normalize("NFD", name)) for name in self.odd_spellings), default=0)
 
-    def scan(self, text: str, directory: str) -> set[str]:
-        """The files that a text names. A name that fits two files names neither."""
+    def scan(self, text: str, directory: str) -> Iterator[Candidates]:
+        """For each thing in a text that looks like a name, the files that fit it best."""
         text = URL.sub(" ", text)
         wikilinks = set(WIKILINK.findall(text))
+        for link in wikilinks:
+            yield self.find_wikilink(link, directory)
+        text = "\n".join([text, *underscored_phrases(text)])
         text = self._escape_odd_names(text)
-        targets = set(LINK_TARGET.findall(text))
-        prose = without_markup(LINK_TARGET.sub(" ", text))
-        words = words_of(prose) - wikilinks
-
-        found = [self.find_wikilink(link, directory) for link in wikilinks]
-        found += [self.find_written(target, directory) for target in targets]
-        for word in words:
-            found += self.find_in_word(word, directory)
-        return {candidates[0] for candidates in found if len(candidates) == 1}
+        for target in set(LINK_TARGET.findall(text)):
+            yield self.find_written(target, directory)
+        for words in possible_names(LINK_TARGET.sub(" ", text)):
+            for word in words - wikilinks:
+                yield from self._find_in_word(word, directory)
 
     def locations(self, path: str, directory: str) -> list[str]:
         """Where a path may lead, best first: from the naming file, from the folder, or through the folder."""
@@ -1852,26 +1833,28 @@ class Catalog:
         return [posixpath.normpath(location) for location in locations]
 
     def find_file(self, path: str, directory: str) -> Candidates:
-        return self._find(path, directory, self.caseless)
+        return self._find(path, directory, caseless)
 
     def find_stem(self, stem: str, directory: str) -> Candidates:
-        return self._find(stem + ".md", directory, self.loose)
+        return self._find(stem + ".md", directory, loose)
 
-    def _find_wikilink(self, link: str, directory: str) -> Candidates:
+    def find_wikilink(self, link: str, directory: str) -> Candidates:
         """By stem, else by frontmatter `name:`, else by stem less its type."""
         stems = wikilink_stems(link)
         for stem in stems:
             if candidates := self.find_stem(stem, directory):
                 return candidates
         for stem in stems:
-            if aliased := self._by_frontmatter_name.get(loose(stem)) or self._find_untyped(loose(stem)):
+            if aliased := self.by_title.get(loose(stem)) or self._find_untyped(loose(stem)):
                 return aliased
         return ()
 
     def find_written(self, written: str, directory: str) -> Candidates:
         """A file name, or a bare stem of several words, as Markdown spells it."""
+        if len(written) > MAX_PATH:
+            return ()
         if "\\_" in written:  # Markdown's escape, unless it turns out to be a Windows path
-            candidates = self.find_written(re.sub(r"\\+_", "_", written), directory)
+            candidates = self.find_written(re.sub(r"(?<!\\)\\+_", "_", written), directory)
             if candidates:
                 return candidates
         path = as_path(written)
@@ -1881,41 +1864,55 @@ class Catalog:
             return self.find_stem(path, directory)
         return ()
 
-    def _find(self, path: str, directory: str, folded: NameTable) -> Candidates:
+    def _find(self, path: str, directory: str, loosest: Fold) -> Candidates:
+        """What lies at the first location that holds anything, else in any subfolder. An exact match comes first."""
         locations = self.locations(path, directory)
         if locations[0] in self.notes:  # to the letter, even if another name is the same in NFC
-            return (locations[0],)
-        return self.exact.find(path, locations) or folded.find(path, locations)
+            return [locations[0]]
+        for fold in nfc, loosest:
+            for location in locations:
+                similar = self.by_loose_path.get(loose(location), ())
+                if candidates := [other for other in similar if fold(other) == fold(location)]:
+                    return candidates
+            if in_subfolders := self.by_base_name[fold].get(fold(path)):
+                return in_subfolders
+        return ()
 
     def _find_untyped(self, stem: str) -> Candidates:
         """The notes, in any subfolder, whose names are a type and then this loose stem."""
-        candidates: Candidates = ()
+        candidates: list[str] = []
         if stem and "/" not in stem:
             for note_type in NOTE_TYPES:
-                name = f"{note_type}_{stem}.md"
-                candidates += self.loose.by_path.get(name, ()) + self.loose.by_base_name.get(name, ())
+                candidates += self.by_loose_path.get(f"{note_type}_{stem}.md", ())
+                candidates += self.by_base_name[loose].get(f"{note_type}_{stem}.md", ())
         return candidates
 
-    def _find_in_word(self, word: str, directory: str) -> list[Candidates]:
+    def _find_in_word(self, word: str, directory: str) -> Iterator[Candidates]:
         """What the whole word names or, failing that, what each of its pieces does."""
         if candidates := self._find_word(word, directory):
-            return [candidates]
-        pieces = re.split(BREAK_IN_WORD, word)
-        return [self._find_word(piece, directory) for piece in pieces if piece != word]
+            yield candidates
+            return
+        for piece in set(re.split(BREAK_IN_WORD, word)) - {word}:
+            yield self._find_word(piece, directory)
 
     def _find_word(self, word: str, directory: str) -> Candidates:
         name = word.partition("#")[0].rstrip(".?\\")
         unwrapped = name.lstrip("{").rstrip(".?*_}")
         if is_markdown(unwrapped):  # only after `.md` is it certain that these are no part of the name
             name = unwrapped
-        if "*" in name or len(name) > MAX_PATH:
+        if "*" in name:
             return ()
-        return self.find_written(name, directory)
+        candidates = self.find_written(name, directory)
+        if not candidates and word.startswith("_") and word.endswith(".md_"):  # emphasis that another script touches
+            return self.find_written(word.strip("_"), directory)
+        return candidates
 
     def _escape_odd_names(self, text: str) -> str:
         """Percent-encode each note's name that would not pass for one word, such as `plan (old).md`."""
         if not self.odd_spellings:
             return text
+        from urllib.parse import quote
+
         pieces = []
         done = 0
         for extension in re.finditer(r"\.[mM][dD]", text):
@@ -1925,21 +1922,15 @@ class Catalog:
                 written = text[start.start() : end].replace("\\", "/")
                 space = self.odd_spellings.get(caseless(written))
                 if space:
-                    name = written.replace(space, " ")
-                    pieces += [text[done : start.start()], percent_encode(name.encode())]
+                    escaped = quote(written.replace(space, " ")).replace("~", "%7E")
+                    pieces += [text[done : start.start()], escaped]
                     done = end
                     break
         return "".join(pieces) + text[done:]
 
-    @cached_property
-    def _by_frontmatter_name(self) -> dict[str, Candidates]:
-        names = {path: loose(stated_name(frontmatter)) for path, frontmatter in self.notes.items()}
-        with_name = [path for path in names if names[path]]
-        return table_by(lambda path: names[path], with_name)
-
 
 class Prefilter:
-    """Drops the lines that cannot name a note. It changes the speed of a scan, and never its answer.
+    """Drops the lines that cannot name one of some notes. It changes the speed of a scan, and never its answer.
 
     A search for separators (`-` and `_`) is quick, and nearly every name has one. So take the tail of each
     word, from its first separator on, and keep the line if some note's name has that tail.
@@ -1949,18 +1940,20 @@ class Prefilter:
     UNSURE = b"\\" + bytes(range(0x80, 0x100))
     SHAPE = bytes.maketrans(b"-" + UNSURE, b"_" + b"?" * len(UNSURE)).lower()
     TAIL = re.compile(rb"_[a-z0-9?]+(?:_[a-z0-9?]+)*")
+    WIKILINK_WITHOUT_TAIL = re.compile(rb"\[\[(?![a-z0-9]+_[a-z0-9][a-z0-9_]*\]\])")
 
-    def __init__(self, paths: Iterable[str]) -> None:
-        self.signs = {b"[[", b"%"}  # of a pointer that may show no separator
-        spellings = []
-        for path in paths:
+    def __init__(self, titles: dict[str, str]) -> None:
+        """`titles` is as for a Catalog."""
+        self.signs = {b"%"}  # of a pointer that may show no separator
+        spellings = set(titles.values())
+        for path in ARCHIVE, *titles:
             stem = caseless(stem_of(base_name(path)))
             if not SEPARATOR.search(stem):
                 self.signs.add(b".md")
-            for spelling in {stem, stem.replace(" ", "_")}:
-                if SEPARATOR.search(spelling):
-                    spellings.append(f"{spelling} _{spelling}")  # emphasis puts a separator in front
-        shape = " ".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
+            joined = stem.replace(" ", "_").replace("-", "_")
+            less_its_type = joined.partition("_")[2]
+            spellings.update([stem, joined, less_its_type, "_" + stem, "_" + joined])  # emphasis puts a `_` in front
+        shape = "\n".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
         self.tails = set(self.TAIL.findall(shape))
 
     def keep(self, text: bytes) -> bytes:
@@ -1968,12 +1961,19 @@ class Prefilter:
         shape = text.translate(self.SHAPE)
         for sign in self.signs:
             shape = shape.replace(sign, b"_?")
-        unsure = ord("?")
-        kept = []
-        for line, tails in zip(BytesIO(text), map(self.TAIL.findall, BytesIO(shape))):
-            if tails and (unsure in b"".join(tails) or not self.tails.isdisjoint(tails)):
-                kept.append(line)
-        return b"".join(kept)
+        kept = BytesIO()
+        if self._may_name(shape):
+            for line, line_shape in zip(BytesIO(text), BytesIO(shape)):
+                if self._may_name(line_shape):
+                    kept.write(line)
+        return kept.getvalue()
+
+    def _may_name(self, shape: bytes) -> bool:
+        if len(shape) > ONE_READ:  # so many tails would take too much memory
+            return True
+        tails = self.TAIL.findall(shape)
+        is_unsure = ord("?") in b"".join(tails) or self.WIKILINK_WITHOUT_TAIL.search(shape)
+        return bool(is_unsure) or not self.tails.isdisjoint(tails)
 
 
 # ======================================================================================
@@ -2150,8 +2150,10 @@ def spell(folder: Folder, name: str) -> str:
         return name
     if not re.search(f"{CONTROL}|`|<!--", name) and folder.named_in(f"`{name}`", ARCHIVE) == {name}:
         return name
-    stem = percent_encode(os.fsencode(to_disk(stem_of(name))))
-    return stem.replace(".", "%2E") + name[-len(".md") :]
+    from urllib.parse import quote
+
+    stem = quote(stem_of(name), errors=sys.getfilesystemencodeerrors())
+    return stem.replace(".", "%2E").replace("~", "%7E") + name[-len(".md") :]
 
 
 def draft_archive(folder: Folder, load: Load, carried: list[str]) -> bytes:
@@ -2446,15 +2448,15 @@ def sameness_key(path: str) -> str:
 
 
 def dead_link_findings(folder: Folder, links: list[Link]) -> Iterator[Finding]:
-    notes_by_base_name = table_by(base_name, folder.notes)
-    notes_by_key = table_by(sameness_key, folder.notes)
+    notes_by_base_name = group_by(base_name, folder.notes)
+    notes_by_key = group_by(sameness_key, folder.notes)
     for link in links:
         path = as_path(link.target)
         shown = unbroken(link.target)
         if link.is_wikilink:
             path = wikilink_stems(link.target)[-1]
             shown = f"[[{link.target}]]"
-        same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), ())
+        same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), [])
         advice = "restore it or remove the link"
         if len(same) == 1:
             advice = f"did you mean {unbroken(same[0])}?"
@@ -2469,7 +2471,7 @@ def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
             candidates = folder.catalog.find_wikilink(link.target, "")
         else:
             candidates = folder.catalog.find_file(link.target, "") or folder.catalog.find_written(link.target, "")
-        if not candidates or candidates == (ARCHIVE,):
+        if not candidates or ARCHIVE in candidates:
             if is_dead(folder, link):
                 dead.append(link)
         elif link.is_entry and len(candidates) == 1 and candidates[0] in folder.notes:
@@ -3837,7 +3839,11 @@ def trace_note(folder: Folder, asked: str, unit: Unit) -> Why:
     routes = walk(folder, load, folder.archive, depth=MAX_NOTES + 1)
     mentions: list[Mention] = []
     if note not in routes:
-        sources = [name for name in (*folder.notes, ARCHIVE) if note in links_from(folder, name, folder.archive)]
+        sources = [
+            source
+            for source, name in folder.links_from([*folder.notes, ARCHIVE], folder.archive, ())
+            if name == note != source
+        ]
         for source in (INDEX, *sources):
             mentions += first_mentions(folder, load, source, note).values()
         return Why(note, None, mentions)
@@ -4046,7 +4052,7 @@ class Screen:
             return f'"{word}"'
         if self.can_show(word):
             return "'" + word.replace("'", "'\\''") + "'"
-        return "$'" + percent_encode(os.fsencode(word)).replace("%", "\\x") + "'"
+        return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
 
     def quote_path(self, path: str) -> str:
         """Like `quote`, but shorter under the home directory, where the shell knows `~`."""

@@ -497,6 +497,28 @@ class Pointers(Case):
             self.assert_names(text, ["ship_it.md"], [])
         self.assert_names("the deploy of 2026-01-02", ["deploy.md", "2026-01-02.md"], [])
 
+    def test_an_underscore_in_another_word_hides_no_name(self):
+        for text, notes in [
+            ("edit _config.yml, see project_été.md", ["project_été.md"]),
+            ("部署_流程：见 project_部署流程.md", ["project_部署流程.md"]),
+            ("회의_기록, 배포_절차", ["회의_기록.md", "배포_절차.md"]),
+            ("_config.yml and _ship_it.md has it_", ["ship_it.md"]),
+            ("_see 회의_기록_ and __नियम_सूची__", ["회의_기록.md", "नियम_सूची.md"]),
+            ("_my note.md_", ["my note.md"]),
+        ]:
+            self.assert_names(text, notes, notes)
+        self.assert_names("_config.yml, user_設計.md", ["設計.md"], [])
+        self.assert_names("部署_ship_it_说明", ["ship_it.md"], [])
+
+    def test_a_large_level_of_the_walk_finds_notes_by_every_kind_of_name(self):
+        """Such a level has a prefilter of its own."""
+        level = [f"n{number}.md" for number in range(300)]
+        far = {"a_b.md": "", "user_c_d.md": "", "e.md": "", "f_g.md": "---\nname: its-title\n---\n"}
+        files = {INDEX: "hub.md", "hub.md": " ".join(level), **empty_notes(*level), **far}
+        files.update(zip(level, ["a-b", "[[c-d]]", "e.md", "[[its_title]]"]))
+        steps = self.steps(self.folder(files))
+        self.assertEqual([steps[name] for name in far], [3, 3, 3, 3])
+
     def test_another_projects_memory_is_not_ours(self):
         ours = write(self.config / "projects/ours/memory", {"a.md": ""})
         existing = self.folder({"a.md": ""})
@@ -608,6 +630,7 @@ class Prefilter(unittest.TestCase):
         "q_%41",
         "r (1)",
         "user_設計",
+        "user_t_u",
         "о_выпуске",
         "x_cafe\u0301",
         "İş_İ",
@@ -635,15 +658,17 @@ class Prefilter(unittest.TestCase):
         for seed in range(rounds(400, 8000)):
             rng = random.Random(seed)
             stems = rng.sample(self.STEMS, rng.randint(1, 4))
+            titles = {stem + ".md": rng.choice(["", "", "its_title", "title"]) for stem in stems}
+            names = [*stems, *stems, titles[stems[0] + ".md"], stems[0].removeprefix("user_")]
             for _ in range(20):
-                name = rng.choice(self.FORMS).replace("@", self.spelling(rng, rng.choice(stems)))
+                name = rng.choice(self.FORMS).replace("@", self.spelling(rng, rng.choice(names)))
                 before = "".join(rng.choices(self.NEIGHBOURS, k=rng.randint(0, 3)))
                 after = "".join(rng.choices(self.NEIGHBOURS, k=rng.randint(0, 3)))
-                yield [stem + ".md" for stem in stems], before + name + after
+                yield titles, before + name + after
 
-    def scan(self, paths, text):
-        notes = dict.fromkeys(paths, "")
-        return memory_reach.Catalog(notes, ["memory"], lambda written: True).scan(text, "")
+    def scan(self, titles, text):
+        found = memory_reach.Catalog(titles, ["memory"], lambda written: True).scan(text, "")
+        return {candidates[0] for candidates in found if len(candidates) == 1}
 
     def test_it_never_changes_what_the_grammar_finds(self):
         found = 0
@@ -660,7 +685,7 @@ class Prefilter(unittest.TestCase):
 
     def test_unrelated_notes_change_nothing(self):
         for paths, text in self.cases():
-            with_others = [*paths, "zz.md", "zz/an (odd) and rather long name, 語.md"]
+            with_others = {**paths, "zz.md": "", "zz/an (odd) and rather long name, 語.md": ""}
             self.assertEqual(self.scan(with_others, text), self.scan(paths, text), (paths, text))
 
 
@@ -2808,6 +2833,7 @@ PURE_MODULES = {
     "stat",
     "typing",
     "unicodedata",
+    "urllib.parse",
 }
 ALLOWED_ANYWHERE = {
     "contextlib": {"ExitStack", "contextmanager", "suppress"},
@@ -2818,7 +2844,7 @@ ALLOWED_ANYWHERE = {
     "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normcase", "normpath", "relpath"}
     | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samefile", "samestat", "split"},
     "posixpath": {"dirname", "join", "normpath"},
-    "sys": {"executable", "getfilesystemencoding", "maxsize", "platform", "version_info"},
+    "sys": {"executable", "getfilesystemencodeerrors", "getfilesystemencoding", "maxsize", "platform", "version_info"},
     "time": {"monotonic", "sleep"},
 }
 ALLOWED_BY_SECTION = {
