@@ -60,7 +60,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import BytesIO, TextIOWrapper
-from itertools import chain, islice, takewhile
+from itertools import chain, dropwhile, islice
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
 from unicodedata import normalize
 
@@ -437,7 +437,7 @@ def choose_plan(folder: Folder, unit: Unit, undo: bool) -> Plan:
 def plan_archive(folder: Folder, unit: Unit) -> Plan:
     index = IndexText(folder.index or b"")
     named = folder.named_in(folder.load(index.bare, unit).loaded)
-    carried = lines_to_carry(folder.archive)
+    carried = text_to_carry(folder.archive)
     user_names_it = ARCHIVE in named
     has_content = bool(carried or folder.notes.keys() - named)
     if not has_content and folder.archive is not None and not is_ours(folder.archive):
@@ -447,7 +447,10 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     new_index = index.bare
     if index.our_line or not user_names_it:
         new_index = place_pointer(folder, index)
-    return plan_for(folder, new_index, draft_archive(folder, folder.load(new_index, unit), carried))
+    new_archive = draft_archive(folder, folder.load(new_index, unit), carried)
+    if (folder.archive or b"").replace(b"\r\n", b"\n") == new_archive:  # git's autocrlf changes line ends
+        return plan_for(folder, new_index, folder.archive)
+    return plan_for(folder, new_index, new_archive)
 
 
 def plan_undo(folder: Folder, displaced: bytes | None) -> Plan:
@@ -588,7 +591,7 @@ class Writer:
             return None
         self.in_doubt = set(self.changed)
         folder = Folder(self.folder.place)
-        reach = present_reach(folder, unit)
+        reach = folder.reach(unit)
         if is_ours(self.plan.archive_change.new) and (reach.beyond or folder.unread):
             raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
         if self.plan.archive_change.action:
@@ -689,8 +692,8 @@ def require_own_name(folder: Folder) -> None:
     status = os.lstat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
-    link_targets = [os.path.realpath(folder.path(name)) for name in folder.tree.symlinks]
-    is_linked = status.st_nlink > 1 or os.path.realpath(path) in link_targets
+    others = [folder.path(name) for name in (INDEX, *folder.notes, *folder.tree.conflict_copies)]
+    is_linked = status.st_nlink > 1 or any(same_place(path, link) for link in filter(os.path.islink, others))
     has_other_case = ARCHIVE not in os.listdir(folder.place.path)
     if is_linked or has_other_case:
         raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
@@ -916,7 +919,7 @@ def backup_kind(change: Change) -> BackupKind:
         return "bak"
     if not is_ours(change.old):
         return "forced"
-    if lines_removed(change.old, change.new):
+    if count_removed_lines(change):
         return "kept"
     return "bak"
 
@@ -1179,13 +1182,6 @@ def group_by(key: Callable[[T], str], items: Iterable[T]) -> dict[str, list[T]]:
     return groups
 
 
-def unbroken(path: str) -> str:
-    """A path for use in a sentence. Reports never wrap a line between backticks."""
-    if " " in path:
-        return f"`{path}`"
-    return path
-
-
 # ======================================================================================
 # Reading a folder
 # ======================================================================================
@@ -1193,10 +1189,13 @@ def unbroken(path: str) -> str:
 
 # A FIFO must not block the open, and Windows must not translate line ends.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
-DISK_IS_UTF8 = sys.getfilesystemencoding() == "utf-8"
-OWN_FILE_BY_LOWER_CASE = {INDEX.lower(): INDEX, ARCHIVE.lower(): ARCHIVE}
-SYNC_CONFLICT = re.compile(r"\.sync-conflict-|\([^()]*conflicted copy")  # a (Mac's conflicted copy).md
-NUMBERED_COPY = re.compile(r"(?:MEMORY|memory-archive-index)(?: \d\d?| ?\(\d\d?\))\.md")  # MEMORY 2.md
+CONFLICT_COPY = re.compile(r"""(?x)
+      (?i: \.sync-conflict- | \( [^()/]* conflicted[ ]copy ) [^/]* $    # a (Mac's conflicted copy).md
+    | ^ (?: MEMORY | memory-archive-index )
+      (?: [ ] \d\d? | [ ]? \( \d\d? \)                                  # MEMORY 2.md
+        | - (?: DESKTOP | LAPTOP ) - [A-Z0-9]{7,8} (?: -\d+ )?          # OneDrive adds the computer's name
+      ) \.md $
+""")
 
 
 class Tree(NamedTuple):
@@ -1204,7 +1203,6 @@ class Tree(NamedTuple):
 
     notes: list[str]
     conflict_copies: list[str]
-    symlinks: list[str]  # those of the .md files that are links
     unread: list[Problem]
 
 
@@ -1278,15 +1276,11 @@ def first_garbled_line(data: bytes) -> int | None:
 
 def from_disk(name: str) -> str:
     """A file name as a text would spell it: read as UTF-8, whatever the locale says."""
-    if DISK_IS_UTF8:
-        return name
-    return os.fsencode(name).decode("utf-8", "surrogateescape")
+    return os.fsencode(name).decode("utf-8", sys.getfilesystemencodeerrors())
 
 
 def to_disk(name: str) -> str:
-    if DISK_IS_UTF8:
-        return name
-    return os.fsdecode(name.encode("utf-8", "surrogateescape"))
+    return os.fsdecode(name.encode("utf-8", sys.getfilesystemencodeerrors()))
 
 
 def file_type(path: str, follow_symlinks: bool = False) -> int | None:
@@ -1341,60 +1335,38 @@ def parent_name(path: str) -> str:
     return os.path.basename(os.path.dirname(path))
 
 
-def is_regular(entry: os.DirEntry[str]) -> bool:
-    return entry.is_file(follow_symlinks=False) or may_be(stat.S_IFREG, entry.path)
-
-
-def markdown_files(root: str, unread: list[Problem]) -> Iterator[tuple[str, os.DirEntry[str]]]:
+def markdown_files(root: str, directory: str, unread: list[Problem]) -> Iterator[str]:
     """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
-    pending = [""]
-    while pending:
-        directory = pending.pop()
-        if directory.count("/") > MAX_DEPTH:
-            raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
-        try:
-            with os.scandir(os.path.join(root, to_disk(directory))) as entries:
-                for entry in entries:
-                    path = directory + from_disk(entry.name)
-                    if entry.name.startswith("."):
-                        continue
-                    if entry.is_dir(follow_symlinks=False):
-                        pending.append(path + "/")
-                    elif is_markdown(path) and is_regular(entry):
-                        yield path, entry
-        except OSError as error:
-            if not directory:
-                raise
-            unread.append(Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}"))
-
-
-def is_own_file(root: str, path: str) -> bool:
-    """Whether this is the index or the archive. Where the disk ignores case, `memory.md` is the index."""
-    own = OWN_FILE_BY_LOWER_CASE.get(path.lower())
-    if own is None:
-        return False
-    return path == own or (own not in os.listdir(root) and file_type(os.path.join(root, own)) is not None)
-
-
-def is_conflict_copy(path: str) -> bool:
-    return bool(SYNC_CONFLICT.search(base_name(path).lower()) or NUMBERED_COPY.fullmatch(path))
+    if directory.count("/") > MAX_DEPTH:
+        raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
+    try:
+        with os.scandir(os.path.join(root, to_disk(directory))) as entries:
+            for entry in entries:
+                path = directory + from_disk(entry.name)
+                if entry.name.startswith("."):
+                    continue
+                if entry.is_dir(follow_symlinks=False):
+                    yield from markdown_files(root, path + "/", unread)
+                elif is_markdown(path) and (entry.is_file(follow_symlinks=False) or may_be(stat.S_IFREG, entry.path)):
+                    yield path
+    except OSError as error:
+        if not directory:
+            raise
+        unread.append(Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}"))
 
 
 def list_folder(root: str) -> Tree:
-    notes = []
-    conflict_copies = []
-    symlinks = []
     unread: list[Problem] = []
-    for path, entry in markdown_files(root, unread):
-        if entry.is_symlink():
-            symlinks.append(path)
-        if is_conflict_copy(path):
-            conflict_copies.append(path)
-        elif not is_own_file(root, path):
-            notes.append(path)
-        if len(notes) > MAX_NOTES:
-            raise ReachError(f"it holds more than the limit of {MAX_NOTES:,} notes; is this a memory folder?")
-    return Tree(sorted(notes), sorted(conflict_copies), symlinks, unread)
+    paths = list(islice(markdown_files(root, "", unread), MAX_NOTES + 3))  # a wrong folder can be a whole disk
+    for own in INDEX, ARCHIVE:
+        if own in paths:
+            paths.remove(own)
+        elif file_type(os.path.join(root, own)):  # where the disk ignores case, `memory.md` is the index
+            paths = [path for path in paths if path.lower() != own.lower()]
+    if len(paths) > MAX_NOTES:
+        raise ReachError(f"it holds more than the limit of {MAX_NOTES:,} notes; is this a memory folder?")
+    conflict_copies = set(filter(CONFLICT_COPY.search, paths))
+    return Tree(sorted(set(paths) - conflict_copies), sorted(conflict_copies), unread)
 
 
 class Folder:
@@ -1429,6 +1401,15 @@ class Folder:
 
     def load(self, index: bytes | None, unit: Unit) -> Load:
         return load_index(index or b"", unit, self.subagent)
+
+    def reach(self, unit: Unit) -> Reach:
+        """With the index and the archive as they were read."""
+        return self.reach_with(self.load(self.index, unit), self.archive)
+
+    def reach_with(self, load: Load, archive: bytes | None) -> Reach:
+        buried = self.notes.keys() - walk(self, load, archive, REACH).keys()
+        naming_no_note = [line for line in load.lines_in("past-cut") if not self.named_in(line.text)]
+        return Reach(len(buried), load.size.lines_past_cut, len(naming_no_note))
 
     def read(self, name: str) -> bytes:
         """The one way to read a note. One that cannot be read counts as empty, and goes into `unread`."""
@@ -1477,7 +1458,7 @@ class Folder:
 
     def opening(self, note: str) -> tuple[str, ...]:
         """The first lines of a note's body. Only an archive needs them, so they are not kept."""
-        _, body = split_frontmatter(decode(self.read(note)))
+        _, body = self._split(note, decode(self.read(note)))
         return opening_lines(body)
 
     def _read_frontmatter(self, name: str) -> str:
@@ -1488,8 +1469,14 @@ class Folder:
         is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
         if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
             self.garbled[name] = line
-        frontmatter, _ = split_frontmatter(text)
+        frontmatter, _ = self._split(name, text)
         return frontmatter
+
+    def _split(self, note: str, text: str) -> tuple[str, str]:
+        """A note may be a link to the index. Our line is no part of it, or the archive would never settle."""
+        if POINTER_LINK in text and same_place(self.path(note), self.path(INDEX)):
+            text = without_our_lines(text)
+        return split_frontmatter(text)
 
     def _is_own_directory(self, written: str) -> bool:
         """Whether a path such as `~/x/memory` means this folder. It does unless it plainly means another.
@@ -1508,30 +1495,6 @@ class Folder:
             return True
         path = os.path.join(self.place.path, expand_home(to_disk(written)))
         return not os.path.isdir(path) or same_place(path, self.place.path)
-
-
-def count_lost_lines(folder: Folder, load: Load) -> int:
-    """The lines past the cut that name no note."""
-    return sum(1 for line in load.lines_in("past-cut") if not folder.named_in(line.text))
-
-
-def lost_lines_remark(count: int) -> str:
-    """To follow a sentence on the lines past the cut."""
-    if count == 0:
-        return ""
-    if count == 1:
-        return " (1 names no note, so no archive brings it back)"
-    return f" ({count} name no note, so no archive brings them back)"
-
-
-def measure_reach(folder: Folder, load: Load, archive: bytes | None) -> Reach:
-    buried = folder.notes.keys() - walk(folder, load, archive, REACH).keys()
-    return Reach(len(buried), load.size.lines_past_cut, count_lost_lines(folder, load))
-
-
-def present_reach(folder: Folder, unit: Unit) -> Reach:
-    """With the index and the archive as they were read."""
-    return measure_reach(folder, folder.load(folder.index, unit), folder.archive)
 
 
 # ======================================================================================
@@ -1981,19 +1944,19 @@ class Prefilter:
 # ======================================================================================
 
 
-# Users' archives hold these lines. To reword one, move it to EARLIER_HEADER_LINES.
+# Users' archives hold these lines. If one changed, synced machines would rewrite each other's archives.
 MARK = "<!-- generated by memory_reach.py -->"
 ARCHIVE_TITLE = "# Archive tier"
 ARCHIVE_ADVICE = (
     f"Notes that the loaded part of {INDEX} does not name. If a read shows only part of this file, search it.",
     f"If {INDEX} was cut short, search that too. The entries are regenerated, so edit the notes instead.",
 )
-EARLIER_HEADER_LINES = (
-    f"Notes that the loaded part of {INDEX} does not name. This file is regenerated, so edit the notes instead.",
+EARLIER_ADVICE = (
+    f"Notes that the loaded part of {INDEX} does not name. This file is regenerated, so edit the notes instead."
 )
 # As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
 ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
-CONFLICT_MARKER = r"(?:<{7}|\|{7}|>{7})(?: .*)?"
+CONFLICT_MARKER = r"(?:<{7}|\|{7}|>{7})(?: .*)?$"
 
 # Spelled out, because what Python knows of a character depends on its version.
 CONTROL = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
@@ -2021,53 +1984,51 @@ def is_ours(archive: bytes | None) -> bool:
     return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
 
 
-def archive_lines(archive: bytes | None) -> list[str]:
-    """The lines of our archive that are not blank. Bytes that are not UTF-8 survive in them."""
+def archive_text(archive: bytes | None) -> str:
+    """The text of our archive, and nothing of another's. Bytes that are not UTF-8 survive in it."""
     if archive is None or not is_ours(archive):
-        return []
-    text = as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM)
-    return [line for line in with_unix_newlines(text).split("\n") if line.strip()]
+        return ""
+    return with_unix_newlines(as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM))
 
 
 def listed_names(archive: bytes | None) -> list[str]:
-    entries = map(re.compile(ENTRY).match, archive_lines(archive))
+    entries = map(re.compile(ENTRY).match, without_fences(archive_text(archive)).split("\n"))
     return list(dict.fromkeys(entry[1] for entry in entries if entry))
 
 
-def others_lines(archive: bytes | None) -> list[str]:
-    """The lines of our archive that neither a release of this tool nor a merge wrote."""
-    lines = archive_lines(archive)
-    known = {MARK, ARCHIVE_TITLE, *ARCHIVE_ADVICE, *EARLIER_HEADER_LINES}
-    if any(re.fullmatch(CONFLICT_MARKER, line) for line in lines):
+def others_lines(text: str) -> list[str]:
+    """The lines of an archive that neither a release of this tool nor a merge wrote. Blank ones are among them."""
+    prose = without_fences(text).split("\n")  # in a fence, every line is someone else's
+    known = {MARK, ARCHIVE_TITLE, *ARCHIVE_ADVICE, EARLIER_ADVICE}
+    if any(map(re.compile(CONFLICT_MARKER).match, prose)):
         known.add("=======")  # elsewhere it underlines a heading
-    generated = re.compile(f"{ENTRY}|{CONFLICT_MARKER}$")
-    return [line for line in lines if line.rstrip() not in known and not generated.match(line)]
+    generated = re.compile(f"{ENTRY}|{CONFLICT_MARKER}")
+    lines = []
+    for line, outside_fence in zip(text.split("\n"), prose):
+        if outside_fence.rstrip() not in known and not generated.match(outside_fence):
+            lines.append(line)
+    return lines
 
 
-def unknown_header(archive: bytes | None) -> list[str]:
-    """The prose above the entries, if we know none of it. An earlier script of this name wrote its own."""
-    lines = archive_lines(archive)
-    known = {*ARCHIVE_ADVICE, *EARLIER_HEADER_LINES}
-    if any(line.rstrip() in known for line in lines) or not listed_names(archive):
-        return []
-    return list(takewhile(lambda line: not re.match(BULLET, line), lines))
+def text_to_carry(archive: bytes | None) -> str:
+    """What others added to our archive, as they wrote it, less blank lines at its start and end."""
+    text = archive_text(archive)
+    has_our_header = any(advice in text for advice in (*ARCHIVE_ADVICE, EARLIER_ADVICE))
+    if not has_our_header and listed_names(archive):  # an earlier script of this name wrote its own header
+        lines = dropwhile(lambda line: not re.match(BULLET, line), text.split("\n"))
+        text = "\n".join(lines)
+    lines_with_blanks = others_lines(text)
+    filled = [number for number, line in enumerate(lines_with_blanks) if line.strip()]
+    if not filled:
+        return ""
+    return "\n".join(lines_with_blanks[filled[0] : filled[-1] + 1])
 
 
-def lines_to_carry(archive: bytes | None) -> list[str]:
-    """What others added to our archive. A merge doubles lines, so each one with words is taken once."""
-    seen = set(unknown_header(archive))
-    carried = []
-    for line in others_lines(archive):
-        if line not in seen:
-            carried.append(line)
-        if re.search(r"\w", line):
-            seen.add(line)
-    return carried
-
-
-def lines_removed(old: bytes | None, new: bytes | None) -> set[str]:
-    """Others' lines that one version of the archive has and the next lacks."""
-    return set(others_lines(old)).difference(archive_lines(new))
+def count_removed_lines(change: Change) -> int:
+    """How many lines of others the archive has now, and will lack."""
+    old = Counter(filter(str.strip, others_lines(archive_text(change.old))))
+    new = Counter(others_lines(archive_text(change.new)))
+    return sum((old - new).values())
 
 
 def as_plain_text(text: str) -> str:
@@ -2156,7 +2117,7 @@ def spell(folder: Folder, name: str) -> str:
     return stem.replace(".", "%2E").replace("~", "%7E") + name[-len(".md") :]
 
 
-def draft_archive(folder: Folder, load: Load, carried: list[str]) -> bytes:
+def draft_archive(folder: Folder, load: Load, carried: str) -> bytes:
     """The archive that goes with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
@@ -2167,7 +2128,7 @@ def draft_archive(folder: Folder, load: Load, carried: list[str]) -> bytes:
     for name in unnamed:
         lines.append(f"- `{spell(folder, name)}`: {descriptions[name]}")
     if carried:
-        lines += ["", *carried]
+        lines += ["", carried]
     return ("\n".join(lines) + "\n").encode("utf-8", "surrogateescape")
 
 
@@ -2193,16 +2154,11 @@ OUR_LINE = rf"""(?x)
       | (?=[-*+\#])         # or it was the file's last, and the next one was appended to it.
     )
 """
-TITLE = r"""(?x)
-    (?: [ \t\r]* \n | <!-- (?:(?!-->)[\s\S])* --> .* \n )*  # below blank lines and comments,
-    (?: \#[ ] .* | \w .* \n =+ [ \t\r]* ) (?: \n | \Z )     # a title in either style
-"""
-INDENTED_LINES = r"""(?x)
-    (?: [ \t]+ <!-- (?:(?!-->)[\s\S])* --> .* \n?           # an indented comment, whole,
-      | [ \t] .* \n? | \r?\n                                # other indented lines, and blank ones
-    )*
-"""
-LINES_ABOVE_A_LIST = r"(?:(?![-*+] ).+\n?|\n)*"  # every line before the first bullet
+COMMENT_LINES = r"<!--[\s\S]*?(?:-->.*\n?|\Z)"
+ABOVE_TITLE = rf"[ \t\r]*\n|{COMMENT_LINES}"  # a blank line or a comment
+TITLE = r"(?:# .*|\w.*\n=+[ \t\r]*)(?:\n|\Z)"  # in either style
+INDENTED_LINE = rf"[ \t]+{COMMENT_LINES}|[ \t].*\n?|\r?\n"  # an indented comment counts whole; or a blank line
+LINE_WITHOUT_BULLET = r"(?![-*+] ).+\n?|\n"
 
 
 def without_our_lines(text: str, start: int = 0) -> str:
@@ -2217,11 +2173,11 @@ def without_our_lines(text: str, start: int = 0) -> str:
     return "".join(kept) + text[position:]
 
 
-def match_end(pattern: str, text: str, position: int) -> int:
-    """The position after what the pattern matches here, if it does."""
-    match = re.compile(pattern).match(text, position)
-    if match:
-        return match.end()
+def skip_all(pattern: str, text: str, position: int) -> int:
+    """The position after the pattern has matched here as many times in a row as it can."""
+    compiled = re.compile(pattern)
+    while match := compiled.match(text, position):
+        position = match.end()
     return position
 
 
@@ -2260,9 +2216,11 @@ class IndexText:
             yield self._encode(without_our_lines(updated, start + len(POINTER)))
         text = self.bare_text
         top = body_line_start(text)
-        under_title = match_end(TITLE, text, top)
-        under_indented = match_end(INDENTED_LINES, text, under_title)
-        above_first_item = match_end(LINES_ABOVE_A_LIST, text, top)
+        under_title = top
+        if title := re.compile(TITLE).match(text, skip_all(ABOVE_TITLE, text, top)):
+            under_title = title.end()
+        under_indented = skip_all(INDENTED_LINE, text, under_title)
+        above_first_item = skip_all(LINE_WITHOUT_BULLET, text, top)
         for position in under_title, under_indented, top, above_first_item, len(text):
             yield self._encode(text[:position] + self._line_after(text[:position]) + text[position:])
 
@@ -2313,6 +2271,7 @@ def users_loaded_lines(load: Load) -> list[Part]:
 
 def plan_details(folder: Folder, plan: Plan, before: Load, after: Load, undo: bool) -> PlanDetails:
     pushed = users_loaded_lines(before)[len(users_loaded_lines(after)) :]
+    carried = text_to_carry(plan.archive_change.new).split("\n")
     leftovers = []
     if undo and plan.archive_change.new is None:
         leftovers = [line for line in after.lines_in(*BODY) if ARCHIVE in folder.named_in(line.text)]
@@ -2326,8 +2285,8 @@ def plan_details(folder: Folder, plan: Plan, before: Load, after: Load, undo: bo
         added=[name for name in new_names if name not in old_names],
         dropped=[name for name in old_names if name not in new_names],
         pushed={line.line: line.text.rstrip() for line in pushed},
-        carried=len(lines_to_carry(plan.archive_change.new)),
-        removed=len(lines_removed(plan.archive_change.old, plan.archive_change.new)),
+        carried=sum(1 for line in carried if line.strip()),
+        removed=count_removed_lines(plan.archive_change),
         leftovers={line.line: line.text.rstrip() for line in leftovers},
     )
 
@@ -2336,16 +2295,16 @@ def needs_no_archive(folder: Folder, unit: Unit) -> bool:
     """A folder that nobody asked for by name is left alone while it has nothing buried and no archive."""
     if not folder.place.discovered or is_ours(folder.archive):
         return False
-    return present_reach(folder, unit).beyond == 0
+    return folder.reach(unit).beyond == 0
 
 
 def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
     old_load = folder.load(plan.index_change.old, unit)
     new_load = folder.load(plan.index_change.new, unit)
-    before = measure_reach(folder, old_load, plan.archive_change.old)
+    before = folder.reach_with(old_load, plan.archive_change.old)
     after = before
     if plan.pending:
-        after = measure_reach(folder, new_load, plan.archive_change.new)
+        after = folder.reach_with(new_load, plan.archive_change.new)
     if after.beyond and is_ours(plan.archive_change.new) and folder.index is not None:
         raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
     outcomes = []
@@ -2370,7 +2329,7 @@ def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
 # ======================================================================================
 
 
-CODE_SPAN = r"(?s)```.*?```|~~~.*?~~~|`[^`\n]*`"
+CODE_SPAN = r"(?<!`)(`{1,3})(?!`).*?(?<!`)\1(?!`)"  # `code`, closed by as many backticks as opened it
 INDEX_LINK = r"""(?x)
       \[\[ (?P<wikilink> [^][]+ ) \]\] (?!\()
     | \[ [^][]* (?: \[ [^][]* \] [^][]* ){0,4} \]                       # [text], which may hold [brackets],
@@ -2383,7 +2342,7 @@ LINK_PATH = r"""(?ix)
     (?: $ | [>\#] | \s+ (?: ["'(] | $ ) )                               # up to its end, anchor or title
 """
 OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
-ENTRY_LEAD = r"(?:<\w+>|\[[xX]\]|[\W\d_\u2139])*"  # tags, a ticked box, marks, numbers and emoji
+MARKS_BEFORE_ENTRY = r"<\w+>|\[[xX]\]|[\d_\u2139]"  # tags, a ticked box, numbers, and an emoji that counts as a letter
 
 
 class Link(NamedTuple):
@@ -2395,37 +2354,29 @@ class Link(NamedTuple):
     is_entry: bool  # it is the first of its line, and opens that line or a table cell
 
 
-def opens_cell(lead: str) -> bool:
-    """Whether what stands before a link holds no words since the start of the line or table cell."""
-    return bool(re.fullmatch(ENTRY_LEAD, lead.rpartition("|")[2]))
-
-
 def index_links(load: Load) -> Iterator[Link]:
     """Each wikilink, and each Markdown link to a .md file, outside code."""
-    prose = []
+    body = []
     for part in load.parts:
         if part.zone in BODY:
-            text = re.sub(CODE_SPAN, lambda code: "code" + "\n" * code[0].count("\n"), part.text)
-            prose.append(part._replace(text=text))
-    for line in numbered_lines(prose):
-        for number, link in enumerate(re.finditer(INDEX_LINK, line.text)):
-            is_entry = number == 0 and link["definition"] is None and opens_cell(line.text[: link.start()])
+            body.append(part.text)
+        else:
+            body.append("\n" * part.text.count("\n"))
+    prose = re.sub(CODE_SPAN, "code", without_fences("".join(body)))
+    for number, line in enumerate(prose.split("\n"), 1):
+        for position, link in enumerate(re.finditer(INDEX_LINK, line)):
+            is_entry = False
+            if position == 0 and link["definition"] is None:
+                start_of_cell = line[: link.start()].rpartition("|")[2]
+                is_entry = not re.search(r"\w", re.sub(MARKS_BEFORE_ENTRY, "", start_of_cell))
             if link["wikilink"]:
-                yield Link(line.line, link["wikilink"], True, is_entry)
+                yield Link(number, link["wikilink"], True, is_entry)
             elif path := re.match(LINK_PATH, (link["target"] or link["definition"] or "")[:MAX_PATH]):
-                yield Link(line.line, path[1], False, is_entry)
-
-
-def is_project_file(place: Place, path: str) -> bool:
-    """If the project is not known, the folder may lie inside it, so each directory above is tried."""
-    directories = list(upwards(os.path.dirname(place.path)))
-    if place.project:
-        directories = [place.project]
-    return any(os.path.exists(os.path.join(directory, to_disk(path))) for directory in directories)
+                yield Link(number, path[1], False, is_entry)
 
 
 def is_dead(folder: Folder, link: Link) -> bool:
-    """Whether a link that finds no note was meant for one. Other links lead elsewhere, which is normal."""
+    """Whether a link that finds no single note was meant for one. Other links lead elsewhere, which is normal."""
     if link.is_wikilink:
         stem = wikilink_stems(link.target)[-1]
         return link.is_entry and not re.match(OUTSIDE, stem) and not os.path.exists(folder.path(stem))
@@ -2435,7 +2386,11 @@ def is_dead(folder: Folder, link: Link) -> bool:
         return False
     if any(os.path.isdir(folder.path(posixpath.dirname(location))) for location in inside):
         return True
-    return link.is_entry and not is_project_file(folder.place, inside[0])
+    projects = list(upwards(os.path.dirname(folder.place.path)))  # the folder may lie inside its project
+    if folder.place.project:
+        projects = [folder.place.project]
+    is_project_file = any(os.path.exists(os.path.join(project, to_disk(inside[0]))) for project in projects)
+    return link.is_entry and not is_project_file
 
 
 def sameness_key(path: str) -> str:
@@ -2447,22 +2402,6 @@ def sameness_key(path: str) -> str:
     return re.sub(r"(?<!\d)_|_(?!\d)", "", stem)  # 1_11 and 11_1 differ
 
 
-def dead_link_findings(folder: Folder, links: list[Link]) -> Iterator[Finding]:
-    notes_by_base_name = group_by(base_name, folder.notes)
-    notes_by_key = group_by(sameness_key, folder.notes)
-    for link in links:
-        path = as_path(link.target)
-        shown = unbroken(link.target)
-        if link.is_wikilink:
-            path = wikilink_stems(link.target)[-1]
-            shown = f"[[{link.target}]]"
-        same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), [])
-        advice = "restore it or remove the link"
-        if len(same) == 1:
-            advice = f"did you mean {unbroken(same[0])}?"
-        yield Finding("dead-link", INDEX, link.line, f"{shown} does not exist; {advice}", private=True)
-
-
 def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
     entry_lines: dict[str, int] = {}
     dead = []
@@ -2471,16 +2410,34 @@ def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
             candidates = folder.catalog.find_wikilink(link.target, "")
         else:
             candidates = folder.catalog.find_file(link.target, "") or folder.catalog.find_written(link.target, "")
-        if not candidates or ARCHIVE in candidates:
+        if len(candidates) != 1 or candidates[0] == ARCHIVE:
             if is_dead(folder, link):
-                dead.append(link)
-        elif link.is_entry and len(candidates) == 1 and candidates[0] in folder.notes:
+                dead.append((link, candidates))
+        elif link.is_entry and candidates[0] in folder.notes:
             first_line = entry_lines.setdefault(candidates[0], link.line)
             if first_line != link.line:
-                message = f"{unbroken(candidates[0])} already has an entry at line {first_line}; merge the two"
+                message = f"{candidates[0]} already has an entry at line {first_line}; merge the two"
                 yield Finding("duplicate-entry", INDEX, link.line, message, private=True)
     if dead:
         yield from dead_link_findings(folder, dead)
+
+
+def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> Iterator[Finding]:
+    notes_by_base_name = group_by(base_name, folder.notes)
+    notes_by_key = group_by(sameness_key, folder.notes)
+    for link, candidates in dead:
+        path = as_path(link.target)
+        shown = link.target
+        if link.is_wikilink:
+            path = wikilink_stems(link.target)[-1]
+            shown = f"[[{link.target}]]"
+        same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), [])
+        message = f"{shown} does not exist; restore it or remove the link"
+        if len(candidates) > 1:
+            message = f"{shown} fits both {candidates[0]} and {candidates[1]}; write the path of the one that you mean"
+        elif len(same) == 1:
+            message = f"{shown} does not exist; did you mean {same[0]}?"
+        yield Finding("dead-link", INDEX, link.line, message, private=True)
 
 
 # ======================================================================================
@@ -2490,6 +2447,28 @@ def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
 
 LONGEST_LINES = 3  # how many of them `past-cut` names
 RETIRE_ADVICE = "retire old notes by moving them into a dot-folder such as .retired/"
+
+
+def lost_lines_remark(count: int) -> str:
+    """To follow a sentence on the lines past the cut."""
+    if count == 0:
+        return ""
+    if count == 1:
+        return " (1 names no note, so no archive brings it back)"
+    return f" ({count} name no note, so no archive brings them back)"
+
+
+def merge_conflict_line(index: bytes) -> int | None:
+    """The line at which git's conflict markers start. Those in a closed fence are an example."""
+    text = with_unix_newlines(decode(index))
+    last_marker = text.rfind("\n>>>>>>>")
+    if last_marker < 0:
+        return None
+    prose = without_fences(text)
+    for number, line in enumerate(prose.split("\n")[: text.count("\n", 0, last_marker) + 1], 1):
+        if re.match(r"<{7,}(?:\s|$)", line):
+            return number
+    return None
 
 
 def blocking_findings(folder: Folder) -> list[Finding]:
@@ -2532,7 +2511,7 @@ def what_must_go(load: Load, unit: Unit) -> str:
 
 def past_cut_message(folder: Folder, load: Load, unit: Unit) -> str:
     message = f"{counted(load.size.lines_past_cut, 'line')} from here on cannot load"
-    message += lost_lines_remark(count_lost_lines(folder, load))
+    message += lost_lines_remark(folder.reach_with(load, None).lines_naming_no_note)
     message += f"; shorten the index by {what_must_go(load, unit)}"
     if load.size.size_in(unit) > MAX_SIZE:
         sizes: Counter[int] = Counter()
@@ -2565,7 +2544,7 @@ def hidden_findings(folder: Folder, load: Load) -> Iterator[Finding]:
             where = "a comment"
         for name in sorted(folder.named_in(line.text) & hidden):
             hidden.remove(name)
-            message = f"{unbroken(name)} is named only in {where}, which never loads; move it out"
+            message = f"{name} is named only in {where}, which never loads; move it out"
             yield Finding("hidden-entry", INDEX, line.line, message, private=True)
 
 
@@ -2627,7 +2606,7 @@ def reach_by_other_unit(folder: Folder, load: Load, unit: Unit) -> Reach | None:
     other = folder.load(folder.index, OTHER_UNIT[unit])
     if other.loaded == load.loaded:
         return None
-    return measure_reach(folder, other, folder.archive)
+    return folder.reach_with(other, folder.archive)
 
 
 # ======================================================================================
@@ -2659,14 +2638,16 @@ BLOCK_TAG_NAMES = (
 BLOCK_TAG = rf"(?i:</?(?:{BLOCK_TAG_NAMES})(?: |$|/?>))"  # <div> and whatever follows
 RAW_TAG = r"(?i:<(?P<tag>script|pre|style|textarea)(?:[\s>]|$))"  # <pre>, which runs to </pre>
 LONE_TAG = r"(?i:</?[a-z][\w-]*(?: +[a-z_:][^<>]*)?/?>[ \t]*$)"  # <img src=x> alone on its line
-FENCE = r" {0,3}(?P<fence>`{3,}(?!.*?`)|~{3,})"  # ```sh
+FENCE = r"(?P<fence>`{3,}(?!.*?`)|~{3,})"  # ```sh
+MARGIN = r" {0,3}"  # before a block at the top level,
+NESTED_MARGIN = r"[ \t>]*(?:[-*+] |\d+\. )?"  # and before one in a list or a quote
 HEADING = r" {0,3}#{1,6}(?:\s|$)"  # ## Title
 RULE = r" {0,3}(?:- *- *-[- ]*|\* *\* *\*[* ]*|_ *_ *_[_ ]*)$"  # - - -
 BULLET = r" {0,3}(?:[-*+]|\d{1,9}[.)])(?: {1,4}(?! )| |$)"  # "1. ", up to where the item's text starts
 QUOTE = r" {0,3}>"
 DEFINITION = r" {0,3}\[[^][]+\]: *\S+ *(?:[\"'(].*)?$"  # [label]: target "title"
 COMMENT = r"(?s)<!--.*?-->"
-ENDS_PARAGRAPH = (FENCE, HEADING, RULE, QUOTE, r" {0,3}(?:[-*+]|1[.)]) ", "<!--", BLOCK_TAG, RAW_TAG)
+ENDS_PARAGRAPH = (MARGIN + FENCE, HEADING, RULE, QUOTE, r" {0,3}(?:[-*+]|1[.)]) ", "<!--", BLOCK_TAG, RAW_TAG)
 ENDS_LIST_ITEM = (HEADING, RULE, BULLET, r" {0,3}(?:```|~~~|#|<!--|<[a-zA-Z].*>)")
 ENDS_HEADING_TEXT = r"""(?mx)
       ^ (?P<underline> [ ]{0,3} (?: =+ | -+ ) [ ]* $ \n? )  # this makes the text above a heading;
@@ -2765,10 +2746,27 @@ def frontmatter_end(text: str) -> int:
     return len(text) - len(body.lstrip(BLANKS))
 
 
+def fenced_block(margin: str) -> str:
+    """A pattern for a fence with its contents. One that has no `closing` runs to the end of the text."""
+    closing = rf"\n{margin}(?P=fence)[`~]* *\r?$"
+    return rf"(?m)^{margin}{FENCE}[\s\S]*?(?:(?P<closing>{closing})|\Z)"
+
+
+def without_fences(text: str) -> str:
+    """The text with each line of a closed fence left empty."""
+
+    def emptied(block: re.Match[str]) -> str:
+        if block["closing"]:
+            return "\n" * block[0].count("\n")
+        return block[0]
+
+    return re.sub(fenced_block(NESTED_MARGIN), emptied, text)
+
+
 def block_end_pattern(line: str) -> str | None:
     """If this line opens a fence or an HTML block, a pattern that finds the block's end."""
-    if opening := re.match(FENCE, line):
-        return r"\n {0,3}" + opening["fence"] + r"[`~]* *(?:\n|\Z)"
+    if re.match(MARGIN + FENCE, line):
+        return fenced_block(MARGIN)
     tag = line.lstrip(" ")
     if opening := re.match(RAW_TAG, tag):
         return rf"(?i)</{opening['tag']}>.*\n*"
@@ -2789,7 +2787,7 @@ class BlockScanner:
         self.heading_end: re.Match[str] | None = None  # kept, or each paragraph would search afresh
 
     def top_level_blocks(self) -> Iterator[tuple[int, int]]:
-        """The span of each closed fence and HTML block that no list item, paragraph or heading holds."""
+        """The span of each fence and HTML block that no list item, paragraph or heading holds."""
         last_comment = self.text.rfind("<!--")
         while self.position <= last_comment:
             start = self.position
@@ -2824,7 +2822,7 @@ class BlockScanner:
         if self.item_indent is None:
             return self.in_paragraph and not starts_like(line, *ENDS_PARAGRAPH)
         if indent >= self.item_indent:
-            self.in_paragraph = not starts_like(line[self.item_indent :], FENCE, HEADING, RULE, "    ")
+            self.in_paragraph = not starts_like(line[self.item_indent :], MARGIN + FENCE, HEADING, RULE, "    ")
             return True
         return self.in_paragraph and not starts_like(line, *ENDS_LIST_ITEM)
 
@@ -2910,28 +2908,6 @@ def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> l
         line += text.count("\n")
         room = max(room - taken, 0)
     return [part for part in parts if part.text]
-
-
-def merge_conflict_line(index: bytes) -> int | None:
-    """The line at which git's conflict markers start. Those in a closed fence are an example."""
-    text = with_unix_newlines(decode(index))
-    last_marker = text.rfind("\n>>>>>>>")
-    position = 0
-    fences_close = True
-    while position < last_marker:
-        start = position
-        position = next_line_start(text, start)
-        line = text[start:position]
-        if re.match(r"<{7,}\s", line):
-            return text.count("\n", 0, start) + 1
-        fence = re.match(r"[ \t]*(`{3,}(?!.*`)|~{3,})", line)
-        if fence and fences_close:
-            closing = re.compile(rf"(?m)^[ \t]*{fence[1]}+[ \t]*$").search(text, position)
-            if closing:
-                position = closing.end()
-            else:
-                fences_close = False
-    return None
 
 
 # ======================================================================================
@@ -3217,7 +3193,7 @@ class Settings:
         variable = Setting(os.environ.get(DISABLE_MEMORY), "the environment")
         for block in self._values("env", dict, files):
             if DISABLE_MEMORY in block.value:
-                variable = Setting(block.value[DISABLE_MEMORY], unbroken(block.file))
+                variable = Setting(block.value[DISABLE_MEMORY], block.file)
                 break
         word = str(variable.value).strip().lower()
         if word in ("1", "true", "yes", "on"):
@@ -3226,7 +3202,7 @@ class Settings:
             return None
         enabled = next(self._values("autoMemoryEnabled", bool, files), None)
         if enabled and not enabled.value:
-            return f"{unbroken(enabled.file)} switches auto memory off; set autoMemoryEnabled to load these notes"
+            return f"{enabled.file} switches auto memory off; set autoMemoryEnabled to load these notes"
         return None
 
     def _values(self, key: str, expected_type: type, files: list[str]) -> Iterator[Setting]:
@@ -3273,8 +3249,8 @@ def stranded(reason: str | None) -> tuple[Finding, ...]:
 def stranded_by(rules: Rules, folder: str) -> tuple[Finding, ...]:
     """Why these rules keep the client from loading a project's folder, if they do."""
     if rules.moved and not same_place(rules.moved.value, folder):
-        file = unbroken(rules.moved.file)
-        return stranded(f"{file} points the client at {unbroken(rules.moved.value)} instead; move these notes there")
+        file = rules.moved.file
+        return stranded(f"{file} points the client at {rules.moved.value} instead; move these notes there")
     return stranded(rules.switched_off)
 
 
@@ -3457,8 +3433,8 @@ class Finder:
         if rules.moved or any(same_place(folder, default) for default in defaults):
             return stranded_by(rules, folder)
         return stranded(
-            f"this folder is named after {unbroken(directory)}, but conversations there use the memory of "
-            f"{unbroken(project.root)}; move these notes to {unbroken(defaults[0])}"
+            f"this folder is named after {directory}, but conversations there use the memory of "
+            f"{project.root}; move these notes to {defaults[0]}"
         )
 
     def _places_of_current(self, directory: str) -> Iterator[Place]:
@@ -3876,7 +3852,7 @@ def glance(place: Place, unit: Unit) -> Glance:
     folder = Folder(place_to_work_on(place, unit))
     reach = None
     if folder.index is not None:
-        reach = present_reach(folder, unit)
+        reach = folder.reach(unit)
     return Glance(place.path, reach, blocking_findings(folder), folder.unread)
 
 
@@ -4182,8 +4158,8 @@ def percentage(part: int, whole: int) -> int:
 
 def file_and_line(file: str, line: int | None) -> str:
     if line is None:
-        return unbroken(file)
-    return unbroken(f"{file}:{line}")
+        return file
+    return f"{file}:{line}"
 
 
 def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
@@ -4269,9 +4245,9 @@ def print_buried_in_short(out: Screen, audit: Audit) -> None:
     names = []
     for name in audit.buried[: out.show]:
         if name in audit.named_past_cut:
-            names.append(f"{unbroken(name)} [cut]")
+            names.append(f"{name} [cut]")
         else:
-            names.append(unbroken(name))
+            names.append(name)
     if not names:
         names.append(f"{len(audit.buried)} (--show N lists them)")
     elif len(names) < len(audit.buried):
@@ -4307,7 +4283,7 @@ def print_findings_in_short(out: Screen, findings: Iterable[Finding]) -> None:
 
 def print_why(out: Screen, why: Why) -> None:
     out.line()
-    note = unbroken(why.note)
+    note = why.note
     if why.steps is None and not why.mentions:
         out.prose(f"  {note} has no route: nothing names it.")
     elif why.steps is None:

@@ -606,7 +606,16 @@ class Pointers(Case):
     def test_what_is_a_note(self):
         others = [".hidden.md", ".git/x.md", "x.txt", "x.sync-conflict-1-A.md", "x (Mac's conflicted copy 2).md"]
         others += ["MEMORY 2.md", "MEMORY (1).md", "memory-archive-index 3.md"]
-        notes = ["launch_copy.md", "phase 2.md", "MEMORY 2025.md", "merge-conflict.md", "sub/MEMORY.md", "d.md/in.md"]
+        others += ["MEMORY-DESKTOP-AB12CD3.md", "memory-archive-index-LAPTOP-AB12CD34-2.md"]
+        notes = [
+            "MEMORY-DESKTOP-APP.md",
+            "launch_copy.md",
+            "phase 2.md",
+            "MEMORY 2025.md",
+            "merge-conflict.md",
+            "sub/MEMORY.md",
+            "d.md/in.md",
+        ]
         self.assertEqual(set(self.steps(self.folder(empty_notes(INDEX, ARCHIVE, *others, *notes)))), set(notes))
 
 
@@ -731,8 +740,20 @@ class Findings(Case):
             ("- [t](../other/memory/x.md)", []),
             ("- [t](docs/real.md)", []),
             ("```\n[t](x.md)\n```\n[t](.h.md) [t](a (1).md)", []),
+            ("- a\r\n    ~~~\r\n    [t](x.md)\r\n    ~~~\r\n- ```sh\n  [t](x.md)\n  ```\n``[t](x.md)``", []),
+            ("- never nest ``` or ~~~\n- [t](gone.md)\n- close each ``` or ~~~", [2]),
+            ("- ``` then [t](gone.md) and `code`", [1]),
+            ("```\nnever closed\n<!--\n-->\n- [t](gone.md)", [5]),
+            ("<!--\n```\n-->\n- [t](gone.md)\n```", [4]),
         ]
         self.assert_lines("dead-link", notes, table)
+
+    def test_a_link_that_fits_two_notes_is_dead_until_it_gives_a_path(self):
+        for link in "[t](@.md)", "[[@]]":
+            folder = self.folder({INDEX: "- " + link.replace("@", "twin"), **empty_notes("x/twin.md", "y/twin.md")})
+            self.assertIn("fits both x/twin.md and y/twin.md; write the path", self.message("dead-link", folder))
+            write(folder, {INDEX: "- " + link.replace("@", "y/twin")})
+            self.assertEqual((self.findings(folder), self.loaded(folder)), ([], {"y/twin.md"}))
 
     def test_an_entry_may_lead_to_a_file_of_the_project(self):
         project = write(self.root / "project", {"docs/real.md": ""})
@@ -1204,12 +1225,16 @@ class OthersLines(Case):
             write(folder, {"lost.md": f"version {number}"})
             self.apply(folder)
 
-    def test_they_are_carried_over_once_at_the_end(self):
+    def test_they_are_carried_over_to_the_end_as_written(self):
         entry = "- `lost.md`: second\n"
+        two_blocks = "```sh\nmake backup\n\nmake one\n```\n\n\n```sh\nmake backup\nmake two\n```\n"
+        like_ours = f"```\n# Archive tier\n- `mine.md`: an example\n{CONFLICT}```\n"
         for edited, carried in [
             (HEADER + entry + self.THEIRS, self.THEIRS),
             (HEADER.replace("\n\n", "\nProse on top\n", 1) + entry, "Prose on top\n"),
-            (HEADER_0_1_0 + self.THEIRS + entry + self.THEIRS, self.THEIRS),
+            (HEADER_0_1_0 + self.THEIRS + entry + self.THEIRS, self.THEIRS * 2),
+            (f"{HEADER}{entry}\n\n{two_blocks}\n", two_blocks),
+            (HEADER + entry + like_ours, like_ours),
             (HEADER + entry + "- [a](a.md) moved here\r\n- `run.sh`: x", "- [a](a.md) moved here\n- `run.sh`: x\n"),
             (HEADER + entry + "Heading\n=======\n```\nx\n```\n", "Heading\n=======\n```\nx\n```\n"),
             (HEADER + entry + f"- `a.md`: {'x' * 150}", f"- `a.md`: {'x' * 150}\n"),
@@ -1275,6 +1300,18 @@ class SyncedFolders(Case):
         self.assertNotIn(BACKUPS, self.git(two, "ls-files"))
         self.assertEqual(self.apply(two)["listed"], 6)
         self.cli("check", two, "--strict", code=0)
+
+    def test_a_clone_with_other_line_ends_is_up_to_date(self):
+        original = self.folder(ONE_BURIED)
+        self.apply(original)
+        self.git(original, "init")
+        self.git(original, "add", "-A")
+        self.git(original, "commit", "-m", "first")
+        clone = self.root / "clone"
+        self.git(self.root, "clone", "-c", "core.autocrlf=true", original, clone)
+        self.assertIn(b"\r\n", (clone / ARCHIVE).read_bytes())
+        self.cli("check", clone, "--strict", code=0)
+        self.assertEqual([change["state"] for change in self.apply(clone)["changes"]], ["unchanged"] * 2)
 
 
 class ApplyAndUndo(Case):
@@ -1484,6 +1521,14 @@ class LinksAndModes(Case):
             self.apply(folder, "--undo")
             self.assertEqual(contents(real.parent), {"real": b"# T\n"})
             self.assertTrue(real.samefile(folder / INDEX))
+
+    def test_a_note_that_is_a_link_to_the_index_is_not_described_by_our_line(self):
+        for link, index in itertools.product(LINKS, ["First\n", "# T\n---\ndescription: First\n---\n"]):
+            folder = self.folder({INDEX: index})
+            link(folder / INDEX, folder / "README.md")
+            for _ in range(2):
+                self.apply(folder)
+                self.assertEqual(text_of(folder / ARCHIVE), HEADER + "- `README.md`: First\n")
 
     @posix_only
     def test_mode_and_owner_are_kept_and_backups_are_private(self):
