@@ -23,8 +23,8 @@ What it changes, and only under `archive --apply`:
     the routine copies there to each file's first and newest ten, and renames one that undo used.
   - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode
     and owner and is renamed over it. If the index is a symlink, that happens beside its target.
-  - It writes in place instead on Windows, and to an index whose hard links or owner a rename
-    would lose.
+  - It writes in place instead on Windows, and to an index whose hard links, mode or owner a rename
+    would lose. If Linux calls a file busy, it makes an empty, nameless one to see if that is so.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
 Notes are never written. Nothing here opens a socket or starts a process.
@@ -61,7 +61,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import BytesIO, TextIOWrapper
 from itertools import chain, dropwhile, islice
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
+from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
 from unicodedata import normalize
 
 __all__ = [
@@ -318,8 +318,9 @@ def archive(
         contents = Folder(place)
         plan = choose_plan(contents, unit, undo)
         planned = preview(contents, plan, unit, undo)
-        if not undo:
-            require_all_read(contents)
+        if contents.unread and contents.index is not None and not undo:  # only now, as planning reads notes again
+            message = "not every note could be read, so nothing was written; run again once they can be"
+            raise ReachError(message, unread=contents.unread)
         validate(contents, plan, force)
         if apply:
             return carry_out(contents, plan, planned, unit)
@@ -498,8 +499,58 @@ class Plan(NamedTuple):
 
 
 # ======================================================================================
-# Writing, part 1: the writer, its refusals and its lock
+# Writing, part 1: the lock, the refusals and the one writer
 # ======================================================================================
+
+
+@contextmanager
+def locked(path: str) -> Iterator[None]:
+    """Keep other runs out of a folder and of its index's real one, and clear what a killed run left."""
+    real_index = os.path.realpath(os.path.join(path, INDEX))
+    directories = sorted({os.path.realpath(path), os.path.dirname(real_index)})
+    with ExitStack() as stack:
+        for directory in directories:
+            try:
+                descriptor = keep_trying(partial(lock_directory, directory), BlockingIOError, LOCK_WAIT)
+            except BlockingIOError as busy:
+                raise ReachError(f"another run of this tool holds {directory}; run again when it has ended") from busy
+            stack.callback(os.close, descriptor)
+        for directory in [*directories, os.path.join(path, BACKUPS)]:
+            if file_type(directory) == stat.S_IFDIR:
+                remove_temporary(directory)
+        yield
+
+
+def validate(folder: Folder, plan: Plan, force: bool) -> None:
+    """Every refusal that can be foreseen. A preview goes through these too."""
+    if plan.archive_change.action or is_ours(plan.archive_change.new):
+        require_own_name(folder)
+    if plan.archive_change.action and folder.archive is not None and not is_ours(folder.archive) and not force:
+        raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
+    if not plan.pending:
+        return
+    backups = folder.path(BACKUPS)
+    if file_type(backups) not in (None, stat.S_IFDIR):
+        raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
+    targets = [os.path.realpath(folder.path(change.file)) for change in plan.pending]
+    for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
+        if os.path.exists(path) and not os.access(path, os.W_OK):
+            raise ReachError(f"{path} is read-only; make it writable and run again")
+
+
+def require_own_name(folder: Folder) -> None:
+    """Refuse an archive whose replacement would touch any other file."""
+    path = folder.path(ARCHIVE)
+    if not file_type(path):
+        return
+    status = os.lstat(path)
+    if not stat.S_ISREG(status.st_mode):
+        raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
+    others = [folder.path(name) for name in (INDEX, *folder.notes, *folder.tree.conflict_copies)]
+    is_linked = status.st_nlink > 1 or any(same_place(path, link) for link in filter(os.path.islink, others))
+    has_other_case = ARCHIVE not in os.listdir(folder.place.path)
+    if is_linked or has_other_case:
+        raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
 
 
 def carry_out(folder: Folder, plan: Plan, planned: Archived, unit: Unit) -> Archived:
@@ -508,21 +559,9 @@ def carry_out(folder: Folder, plan: Plan, planned: Archived, unit: Unit) -> Arch
         after = writer.run(unit) or planned.after
     except FAILURES as failure:
         failed = planned._replace(after=None, changes=writer.outcomes())
-        raise ReachError(f"{explain(failure)}. {which_changed(failed.changes)}", archived=failed) from failure
+        facts = "; ".join(map(what_became_of, failed.changes))
+        raise ReachError(f"{explain(failure)}. {facts}", archived=failed) from failure
     return planned._replace(after=after, changes=writer.outcomes())
-
-
-def which_changed(outcomes: Iterable[Outcome]) -> str:
-    facts = []
-    for outcome in outcomes:
-        name = os.path.basename(outcome.file)
-        if not outcome.changed:
-            facts.append(f"{name} was not changed")
-        elif outcome.backup:
-            facts.append(f"{name} was changed (backup: {outcome.backup})")
-        else:
-            facts.append(f"{name} was changed")
-    return "; ".join(facts)
 
 
 class Writer:
@@ -537,78 +576,69 @@ class Writer:
 
     def run(self, unit: Unit) -> Reach | None:
         """Return the folder's reach as read from disk afterwards, or None if nothing had to change."""
-        self._for_each_file(self._check)
-        self._for_each_file(self._back_up)
-        self._for_each_file(self._write)
-        reach = self._read_back(unit)
-        self._tidy_up()
+        for step in self._check, self._back_up, self._write:
+            for change in self.plan.pending:
+                self.in_doubt = {change.file}
+                step(change)
+        reach = None
+        if self.changed:
+            self.in_doubt = self.changed
+            reach = self._read_back(unit)
+            self.in_doubt = set()
+        hide_backups_from_git(self.folder)  # also those that version 0.1.0 made
+        for change in self.plan.changes:
+            tidy_backups(self.folder, change)
         return reach
 
     def outcomes(self) -> list[Outcome]:
         outcomes = []
         for change in self.plan.changes:
+            changed = change.file in self.changed
             state: State = "unchanged"
             if change.file in self.in_doubt:
                 state = "failed"
-            elif change.file in self.changed:
+            elif changed:
                 state = "confirmed"
-            changed = change.file in self.changed
             backup = self.backups.get(change.file)
             outcomes.append(Outcome(self.folder.path(change.file), change.action, state, changed, backup))
         return outcomes
-
-    def _for_each_file(self, step: Callable[[Change], None]) -> None:
-        for change in self.plan.pending:
-            self.in_doubt = {change.file}
-            step(change)
-        self.in_doubt = set()
 
     def _check(self, change: Change) -> None:
         if read_file(self.folder.path(change.file)) != change.old:
             raise changed_meanwhile(change.file)
 
     def _back_up(self, change: Change) -> None:
-        if change.old is not None:
-            self.backups[change.file] = save_backup(self.folder, change.file, change.old, backup_kind(change))
+        if change.old is None:
+            return
+        kind: BackupKind = "bak"
+        if change.file == ARCHIVE and not is_ours(change.old):
+            kind = "forced"
+        elif change.file == ARCHIVE and count_removed_lines(change):
+            kind = "kept"
+        self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
     def _write(self, change: Change) -> None:
         path = os.path.realpath(self.folder.path(change.file))
-        with errors_about(path), refusing_if_busy(change.file):
-            if change.new is None:
-                self._swap(path, change, partial(os.unlink, path))
-                require_durable(path, None)
-            elif change.old is None:
-                self._create(path, change.file, change.new)
-            elif must_write_in_place(change.file, os.stat(path)):
-                self._write_in_place(path, change.file, change.old, change.new)
+        try:
+            with errors_about(path):
+                if change.new is None:
+                    self._swap(path, change, partial(os.unlink, path))
+                    require_durable(path, None)
+                else:
+                    self._store(path, change, change.new)
+        except BlockingIOError as busy:
+            raise ReachError(f"another process keeps {change.file} open; close it there and run again") from busy
+
+    def _store(self, path: str, change: Change, new: bytes) -> None:
+        with staged(path, new, status_to_copy(self.folder, change.file)) as temporary:
+            if change.old is None:
+                rename_new(temporary, path)
+                self.changed.add(change.file)
+                require_durable(path, new)
+            elif must_write_in_place(change.file, os.stat(path), os.stat(temporary)):
+                self._write_in_place(path, change.file, change.old, new)
             else:
-                with staged(path, change.new, os.stat(path)) as temporary:
-                    self._swap(path, change, partial(os.replace, temporary, path))
-
-    def _read_back(self, unit: Unit) -> Reach | None:
-        """Read the whole folder afresh. Until that agrees with the plan, nothing is confirmed."""
-        if not self.changed:
-            return None
-        self.in_doubt = set(self.changed)
-        folder = Folder(self.folder.place)
-        reach = folder.reach(unit)
-        if is_ours(self.plan.archive_change.new) and (reach.beyond or folder.unread):
-            raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
-        if self.plan.archive_change.action:
-            require_stored(folder.archive, self.plan.archive_change.new, ARCHIVE)
-        self.in_doubt = set()
-        return reach
-
-    def _tidy_up(self) -> None:
-        hide_backups_from_git(self.folder)  # also those that an earlier version made
-        for change in self.plan.changes:
-            tidy_backups(self.folder, change)
-
-    def _create(self, path: str, file: str, new: bytes) -> None:
-        with staged(path, new, status_to_copy(self.folder, file)) as temporary:
-            rename_new(temporary, path)
-            self.changed.add(file)
-        require_durable(path, new)
+                self._swap(path, change, partial(os.replace, temporary, path))
 
     def _swap(self, path: str, change: Change, swap: Callable[[], None]) -> None:
         """Replace or remove a file atomically. The old one stays open, to show what was written to it too late."""
@@ -626,13 +656,10 @@ class Writer:
     def _rescue(self, old_file: BinaryIO, path: str, change: Change) -> None:
         """Save what went into the replaced file after our last look, and carry appended lines over."""
         time.sleep(SETTLE)
-        try:
-            with keep_writers_off(old_file):
-                late = read_again(old_file)
+        writer_is_done = False
+        with suppress(BlockingIOError), keep_writers_off(old_file):
             writer_is_done = True
-        except BlockingIOError:
-            late = read_again(old_file)
-            writer_is_done = False
+        late = read_again(old_file)
         if late == change.old and writer_is_done:
             return
         appended = b""
@@ -651,10 +678,8 @@ class Writer:
         with open_guarded(path, "r+b") as opened:
             with keep_writers_off(opened) as alone:
                 require_as_planned(opened, path, old)
-                if not alone and len(new) < len(old):
-                    raise cannot_shorten()
                 try:
-                    if alone:
+                    if alone or len(new) < len(old):  # if not alone, a line appended in this instant is cut off
                         overwrite_or_restore(opened, path, old, new)
                     else:
                         grow_in_place(opened, path, old, new)
@@ -664,80 +689,15 @@ class Writer:
                         self.changed.remove(file)
             sync_file(opened.fileno())
 
-
-def validate(folder: Folder, plan: Plan, force: bool) -> None:
-    """Every refusal that can be foreseen. A preview goes through these too."""
-    if plan.archive_change.action or is_ours(plan.archive_change.new):
-        require_own_name(folder)
-    if plan.archive_change.action and folder.archive is not None and not is_ours(folder.archive) and not force:
-        raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
-    if plan.pending:
-        require_writable(folder, [change.file for change in plan.pending])
-    if len(plan.index_change.new or b"") < len(plan.index_change.old or b""):
-        require_safe_to_shorten(folder.path(INDEX))
-
-
-def require_all_read(folder: Folder) -> None:
-    """Planning reads some notes again, so this must come after it."""
-    if folder.unread and folder.index is not None:
-        message = "not every note could be read, so nothing was written; run again once they can be"
-        raise ReachError(message, unread=folder.unread)
-
-
-def require_own_name(folder: Folder) -> None:
-    """Refuse an archive whose replacement would touch any other file."""
-    path = folder.path(ARCHIVE)
-    if not file_type(path):
-        return
-    status = os.lstat(path)
-    if not stat.S_ISREG(status.st_mode):
-        raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
-    others = [folder.path(name) for name in (INDEX, *folder.notes, *folder.tree.conflict_copies)]
-    is_linked = status.st_nlink > 1 or any(same_place(path, link) for link in filter(os.path.islink, others))
-    has_other_case = ARCHIVE not in os.listdir(folder.place.path)
-    if is_linked or has_other_case:
-        raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
-
-
-def require_writable(folder: Folder, files: list[str]) -> None:
-    backups = folder.path(BACKUPS)
-    if file_type(backups) not in (None, stat.S_IFDIR):
-        raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
-    targets = [os.path.realpath(folder.path(file)) for file in files]
-    for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
-        if os.path.exists(path) and not os.access(path, os.W_OK):
-            raise ReachError(f"{path} is read-only; make it writable and run again")
-
-
-def require_safe_to_shorten(path: str) -> None:
-    if not must_write_in_place(INDEX, os.stat(path)):
-        return
-    # A file that is busy is one whose writers can be seen, and so held off.
-    with suppress(BlockingIOError), open_guarded(path, "rb") as file, keep_writers_off(file) as alone:
-        if not alone:
-            raise cannot_shorten()
-
-
-@contextmanager
-def locked(path: str) -> Iterator[None]:
-    """Keep other runs out of a folder and of its index's real one, and clear what a killed run left."""
-    real_index = os.path.realpath(os.path.join(path, INDEX))
-    directories = sorted({os.path.realpath(path), os.path.dirname(real_index)})
-    with ExitStack() as stack:
-        for directory in directories:
-            take_lock(stack, directory)
-        for directory in [*directories, os.path.join(path, BACKUPS)]:
-            if file_type(directory) == stat.S_IFDIR:
-                remove_temporary(directory)
-        yield
-
-
-def take_lock(stack: ExitStack, directory: str) -> None:
-    try:
-        keep_trying(lambda: stack.enter_context(lock_directory(directory)), BlockingIOError, LOCK_WAIT)
-    except BlockingIOError as busy:
-        lock = busy.filename or directory
-        raise ReachError(f"another run of this tool holds {lock}; run again when it has ended") from busy
+    def _read_back(self, unit: Unit) -> Reach:
+        """Read the whole folder afresh. Until that agrees with the plan, nothing is confirmed."""
+        folder = Folder(self.folder.place)
+        reach = folder.reach(unit)
+        if is_ours(self.plan.archive_change.new) and (reach.beyond or folder.unread):
+            raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
+        if self.plan.archive_change.action:
+            require_stored(folder.archive, self.plan.archive_change.new, ARCHIVE)
+        return reach
 
 
 # ======================================================================================
@@ -750,14 +710,6 @@ SETTLE = 0.02  # seconds for another program's write, if already under way, to l
 
 def changed_meanwhile(path: str) -> ReachError:
     return ReachError(f"{os.path.basename(path)} was changed by another process since the plan was made; run again")
-
-
-@contextmanager
-def refusing_if_busy(file: str) -> Iterator[None]:
-    try:
-        yield
-    except BlockingIOError as busy:
-        raise ReachError(f"another process keeps {file} open; close it there and run again") from busy
 
 
 def require_stored(found: bytes | None, wanted: bytes | None, path: str) -> None:
@@ -777,6 +729,16 @@ def require_as_planned(file: BinaryIO, path: str, old: bytes | None) -> None:
         raise changed_meanwhile(path)
 
 
+@contextmanager
+def unless_refused() -> Iterator[None]:
+    """Some disks, such as WSL's /mnt/c and SMB shares, have no modes or owners, or no way to sync a directory."""
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
+            raise
+
+
 def remove_temporary(directory: str) -> None:
     path = os.path.join(directory, TEMPORARY)
     if file_type(path):
@@ -785,7 +747,7 @@ def remove_temporary(directory: str) -> None:
 
 @contextmanager
 def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
-    """A temporary file beside `target` that is known to hold `data`, with the owner and mode of `like`."""
+    """A temporary file beside `target` that is known to hold `data`, with the owner and mode of `like` if allowed."""
     from shutil import copystat
 
     path = os.path.join(os.path.dirname(target), TEMPORARY)
@@ -793,8 +755,10 @@ def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o77
         with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
             give_owner(path, like)
             if file_type(target):
-                copystat(target, path)  # on Linux, and only there, this copies extended attributes and ACLs
-            os.chmod(path, like.st_mode & mode_mask)
+                with unless_refused():
+                    copystat(target, path)  # on Linux, and only there, this copies extended attributes and ACLs
+            with unless_refused():
+                os.chmod(path, like.st_mode & mode_mask)
             file.write(data)
             file.flush()
             sync_file(file.fileno())
@@ -835,7 +799,7 @@ def overwrite(file: BinaryIO, data: bytes, old_size: int) -> None:
 def overwrite_or_restore(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
     try:
         overwrite(file, new, len(old))
-        require_stored(read_again(file), new, path)
+        require_stored(read_again(file)[: len(new)], new, path)  # another process may have appended since
     except FAILURES:
         overwrite(file, old, len(new))
         raise
@@ -866,14 +830,6 @@ def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
     require_stored(read_again(file)[: len(data)], data, path)
 
 
-def cannot_shorten() -> ReachError:
-    """Truncating a file cuts off whatever was appended an instant before, and nothing would show that."""
-    return ReachError(
-        f"{INDEX} has hard links or another owner, and other writers cannot be held off here, so it is not safe "
-        f"to shorten; delete the line that starts `{POINTER_LINK}` yourself, and run again"
-    )
-
-
 # ======================================================================================
 # Writing, part 3: backups
 # ======================================================================================
@@ -889,7 +845,7 @@ GITIGNORE = b"*\n"  # two clones would each commit a backup of the same name, an
 
 class Backup(NamedTuple):
     number: int
-    kind: BackupKind
+    kind: str
     path: str
 
 
@@ -900,9 +856,8 @@ def list_backups(folder: Folder, file: str) -> list[Backup]:
         return []
     backups = []
     for name in os.listdir(directory):
-        for kind in get_args(BackupKind):
-            if number := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.{kind}", name):
-                backups.append(Backup(int(number[1]), kind, os.path.join(directory, name)))
+        if match := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.(bak|forced|restored|kept|late)", name):
+            backups.append(Backup(int(match[1]), match[2], os.path.join(directory, name)))
     return sorted(backups)
 
 
@@ -912,16 +867,6 @@ def displaced_file(folder: Folder) -> bytes | None:
     if history and history[-1].kind == "forced":
         return read_file(history[-1].path)
     return None
-
-
-def backup_kind(change: Change) -> BackupKind:
-    if change.file == INDEX:
-        return "bak"
-    if not is_ours(change.old):
-        return "forced"
-    if count_removed_lines(change):
-        return "kept"
-    return "bak"
 
 
 def status_to_copy(folder: Folder, file: str) -> os.stat_result:
@@ -978,7 +923,7 @@ def tidy_backups(folder: Folder, change: Change) -> None:
 
 
 # Both halves define the same functions. These three raise BlockingIOError if another process is in the way:
-#   lock_directory     keeps other runs of this tool out
+#   lock_directory     keeps other runs of this tool out, until the descriptor that it returns is closed
 #   open_guarded       opens a file that we mean to change
 #   keep_writers_off   holds other writers off that file if it can, and yields whether it does
 
@@ -1009,16 +954,10 @@ if sys.platform == "win32":
             raise BlockingIOError(errno.EAGAIN, "another program has it open", path)
         raise OSError(0, ctypes.FormatError(code), path, code)
 
-    @contextmanager
-    def lock_directory(directory: str) -> Iterator[None]:
+    def lock_directory(directory: str) -> int:
         """The lock is the open handle, not the file, so one that was left behind is simply taken over."""
         path = os.path.join(directory, LOCK_FILE)
-        attempt = partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, DELETE_ON_CLOSE)
-        descriptor = patiently(attempt)
-        try:
-            yield
-        finally:
-            os.close(descriptor)
+        return patiently(partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, DELETE_ON_CLOSE))
 
     def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
         access = GENERIC_READ
@@ -1032,7 +971,7 @@ if sys.platform == "win32":
         """`open_guarded` has done that already."""
         yield True
 
-    def must_write_in_place(file: str, status: os.stat_result) -> bool:
+    def must_write_in_place(file: str, old: os.stat_result, new: os.stat_result) -> bool:
         """Windows swaps only a file that nobody has open, not even we, so a last write to it would be lost."""
         return True
 
@@ -1046,28 +985,39 @@ if sys.platform == "win32":
         """Windows cannot open a directory."""
 
 else:
-    UNSUPPORTED = (errno.EINVAL, errno.ENOTSUP, errno.ENOTTY)
+    import fcntl
 
-    @contextmanager
-    def lock_directory(directory: str) -> Iterator[None]:
+    def lock_directory(directory: str) -> int:
         """The lock is on the directory itself, so there is no file to leave behind."""
-        import fcntl
-
         descriptor = os.open(directory, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            yield
-        finally:
+        except OSError:
             os.close(descriptor)
+            raise
+        return descriptor
 
     def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
         return open(path, mode, buffering=0)
 
-    def take_lease(file: BinaryIO, stack: ExitStack) -> bool:
-        """Only Linux has leases, and grants one only to the owner of a file on a local disk."""
+    @contextmanager
+    def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
+        try:
+            alone = take_lease(file)
+        except BlockingIOError:
+            alone = grants_leases(os.path.dirname(file.name))
+            if alone:
+                keep_trying(partial(take_lease, file), BlockingIOError, BUSY_WAIT)
+        try:
+            yield alone
+        finally:
+            if alone and sys.platform == "linux":
+                fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
+
+    def take_lease(file: IO[bytes]) -> bool:
+        """Only Linux has leases, and grants one only to the file's owner."""
         if sys.platform != "linux":
             return False
-        import fcntl
         import signal
 
         lease_type = fcntl.F_RDLCK
@@ -1075,52 +1025,40 @@ else:
             lease_type = fcntl.F_WRLCK
         try:
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the default signal would kill us
-            keep_trying(partial(fcntl.fcntl, file, fcntl.F_SETLEASE, lease_type), BlockingIOError, BUSY_WAIT)
+            fcntl.fcntl(file, fcntl.F_SETLEASE, lease_type)
         except BlockingIOError:
             raise
         except OSError:
             return False
-        stack.callback(fcntl.fcntl, file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
         return True
 
-    @contextmanager
-    def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
-        with ExitStack() as stack:
-            yield take_lease(file, stack)
+    def grants_leases(directory: str) -> bool:
+        """NFS and SMB say "busy" when they grant none. So ask about a file that nobody else can have open."""
+        from tempfile import TemporaryFile
 
-    def can_give_owner(like: os.stat_result) -> bool:
-        our_groups = [os.getegid(), *os.getgroups()]
-        return os.geteuid() == 0 or (like.st_uid == os.geteuid() and like.st_gid in our_groups)
+        with TemporaryFile(dir=directory, prefix=TEMPORARY) as probe, suppress(BlockingIOError):
+            return take_lease(probe)
+        return False
 
-    def must_write_in_place(file: str, status: os.stat_result) -> bool:
-        """A rename would part the index from its hard links, or from an owner that we cannot give back."""
-        return file == INDEX and (status.st_nlink > 1 or not can_give_owner(status))
+    def must_write_in_place(file: str, old: os.stat_result, new: os.stat_result) -> bool:
+        """A rename would part the index from its hard links, or from a mode or owner that the new file lacks."""
+        is_alike = (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
+        return file == INDEX and (old.st_nlink > 1 or not is_alike)
 
     def give_owner(path: str, like: os.stat_result) -> None:
-        now = os.lstat(path)
-        if (now.st_uid, now.st_gid) != (like.st_uid, like.st_gid) and can_give_owner(like):
+        with unless_refused():
             os.chown(path, like.st_uid, like.st_gid, follow_symlinks=False)
 
-    @contextmanager
-    def if_supported() -> Iterator[None]:
-        try:
-            yield
-        except OSError as error:
-            if error.errno not in UNSUPPORTED:
-                raise
-
     def sync_file(descriptor: int) -> None:
-        import fcntl
-
         os.fsync(descriptor)
         if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops at the drive's cache
-            with if_supported():
+            with unless_refused():
                 fcntl.fcntl(descriptor, full_sync)
 
     def sync_directory(directory: str) -> None:
         descriptor = os.open(directory, os.O_RDONLY)
         try:
-            with if_supported():
+            with unless_refused():
                 sync_file(descriptor)
         finally:
             os.close(descriptor)
@@ -1159,6 +1097,15 @@ def explain(error: BaseException) -> str:
     if isinstance(error, OSError) and isinstance(error.filename, str):
         return f"{error.filename}: {cause_of(error)}"
     return cause_of(error)
+
+
+def what_became_of(outcome: Outcome) -> str:
+    name = os.path.basename(outcome.file)
+    if not outcome.changed:
+        return f"{name} was not changed"
+    if outcome.backup:
+        return f"{name} was changed (backup: {outcome.backup})"
+    return f"{name} was changed"
 
 
 @contextmanager

@@ -152,6 +152,18 @@ def filler(count):
     return "- filler\n" * count
 
 
+def unreadable(name):
+    """While this patch holds, reading the file of this name fails."""
+    real = memory_reach.read_start
+
+    def read_start(path, limit):
+        if path.endswith(name):
+            raise OSError(errno.EIO, "Cause")
+        return real(path, limit)
+
+    return mock.patch.object(memory_reach, "read_start", read_start)
+
+
 class Case(unittest.TestCase):
     def setUp(self):
         self.root = Path(self.enter(tempfile.TemporaryDirectory())).resolve()
@@ -1552,8 +1564,19 @@ class LinksAndModes(Case):
             (folder / INDEX).chmod(0o666)
             os.seteuid(54321)
             self.apply(folder)
-        self.assertIn(POINTER, text_of(folder / INDEX))
-        self.assertEqual((folder / INDEX).stat().st_uid, 54322)
+            self.assertIn(POINTER, text_of(folder / INDEX))
+            self.apply(folder, "--undo")
+        self.assertEqual((text_of(folder / INDEX), (folder / INDEX).stat().st_uid), (ONE_BURIED[INDEX], 54322))
+
+    @linux_only
+    def test_extended_attributes_are_kept(self):
+        folder = self.folder(ONE_BURIED)
+        try:
+            os.setxattr(folder / INDEX, "user.tag", b"kept")
+        except OSError:
+            self.skipTest("needs a disk with extended attributes")
+        self.apply(folder)
+        self.assertEqual(os.getxattr(folder / INDEX, "user.tag"), b"kept")
 
     def test_an_archive_under_a_second_name_is_refused_even_with_force(self):
         for link in LINKS:
@@ -1602,6 +1625,43 @@ class LinksAndModes(Case):
                     self.assert_refused(news, *args)
             self.assertIn(news, self.hook("check", stdin="")["systemMessage"])
             link.unlink()
+
+
+@posix_only
+class OtherDisks(Case):
+    def assert_round_trip(self, link=None):
+        folder = self.folder(ONE_BURIED)
+        if link:
+            link(folder / INDEX, folder.parent / "twin")
+        before = (folder / INDEX).stat()
+        self.assertEqual(self.apply(folder)["beyond_after"], 0)
+        self.assertEqual(text_of(folder / BACKUPS / ".gitignore"), "*\n")
+        self.apply(folder, "--undo")
+        self.assertEqual(users_files(folder), contents(self.folder(ONE_BURIED)))
+        self.assertEqual((folder / INDEX).stat().st_mode, before.st_mode)
+
+    @linux_only
+    def test_one_that_grants_no_lease(self):
+        """As NFS without a delegation, and SMB without an oplock."""
+        import fcntl
+
+        real = fcntl.fcntl
+
+        def control(file, command, *args):
+            if command == fcntl.F_SETLEASE:
+                raise OSError(errno.EAGAIN, "Resource temporarily unavailable")
+            return real(file, command, *args)
+
+        with mock.patch("fcntl.fcntl", control):
+            self.assert_round_trip()
+            self.assert_round_trip(os.link)
+
+    def test_one_that_refuses_modes_and_owners(self):
+        """As WSL's /mnt/c."""
+        refuse = mock.Mock(side_effect=OSError(errno.EPERM, "Operation not permitted"))
+        with mock.patch.multiple(os, chmod=refuse, chown=refuse, utime=refuse):
+            self.assert_round_trip()
+        self.assertTrue(refuse.called)
 
 
 class Tripwire:
@@ -1781,6 +1841,36 @@ class Faults(Case):
             self.assertIn("MEMORY.md was not changed", self.cli("archive", folder, "--apply", code=2).err)
         self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX])
 
+    def test_a_stop_before_the_truncation_leaves_no_old_text_behind(self):
+        class Unfinished(io.BytesIO):
+            def truncate(self, size):
+                pass
+
+        file = Unfinished(b"- our line\n- a rule\n")
+        memory_reach.overwrite(file, b"- a rule\n", len(file.getvalue()))
+        self.assertRegex(file.getvalue(), rb"\A- a rule\n +\n\Z")
+
+    def test_runs_that_keep_failing_share_one_backup(self):
+        """Or they would push the older versions out."""
+        folder = self.folder(ONE_BURIED)
+        with mock.patch.object(memory_reach.Writer, "_write", side_effect=OSError):
+            for _ in range(2):
+                self.cli("archive", folder, "--apply", code=2)
+        self.apply(folder)
+        self.assertEqual(list(backups_of(folder)), ["MEMORY.md.000001.bak"])
+
+    def test_undo_needs_no_note_to_be_readable(self):
+        folder = self.folder(ONE_BURIED)
+        self.apply(folder)
+        with unreadable("lost.md"):
+            self.assert_refused("lost.md: cannot be read", "archive", folder, "--apply")
+            self.apply(folder, "--undo")
+        self.assertEqual(users_files(folder), contents(self.folder(ONE_BURIED)))
+
+    def test_a_note_that_the_archive_would_fail_to_name_stops_the_run(self):
+        with mock.patch.object(memory_reach, "spell", return_value="misspelled.md"):
+            self.assert_refused("1 note would stay buried", "archive", self.folder(ONE_BURIED), "--apply")
+
     def test_bytes_that_go_bad_before_the_swap_never_replace_the_index(self):
         folder = self.folder(ONE_BURIED)
         with mock.patch("os.fsync", lambda descriptor: os.write(descriptor, b"junk")):
@@ -1943,17 +2033,70 @@ class ConcurrentWrites(Case):
                 self.assertEqual(lines, ["# Memory", "- [a](a.md)", *written], number)
             self.assertEqual(outcomes, {0, 2})
 
-    @posix_only
-    def test_a_hard_linked_index_is_not_shortened_without_a_lease(self):
+    def test_a_hard_linked_index_is_shortened_without_a_lease(self):
         self.without_leases()
         folder = self.hard_linked()
         self.apply(folder)
-        self.assert_refused("delete the line that starts", "archive", folder, "--undo", "--apply")
-        with mock.patch.object(memory_reach, "require_safe_to_shorten"):  # as if the lease went only afterwards
-            self.assertIn("not safe to shorten", self.cli("archive", folder, "--undo", "--apply", code=2).err)
-        write(folder, {INDEX: ONE_BURIED[INDEX]})
         self.apply(folder, "--undo")
-        self.assertFalse((folder / ARCHIVE).exists())
+        self.assertEqual(text_of(folder.parent / "twin"), ONE_BURIED[INDEX])
+
+    @posix_only
+    def test_a_line_appended_just_after_the_shortening_is_kept(self):
+        self.without_leases()
+        folder = self.hard_linked()
+        self.apply(folder)
+        real = memory_reach.overwrite
+
+        def overwrite(*args):
+            real(*args)
+            append(folder / INDEX, "- late\n")
+
+        with mock.patch.object(memory_reach, "overwrite", overwrite):
+            self.apply(folder, "--undo")
+        self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX] + "- late\n")
+
+    def test_an_index_that_is_renamed_over_after_we_opened_it_is_kept(self):
+        folder = self.folder({**ONE_BURIED, "draft": "the editor's"})
+        real = memory_reach.open_guarded
+
+        def open_guarded(path, mode):
+            file = real(path, mode)
+            os.rename(folder / INDEX, folder / "older")
+            os.rename(folder / "draft", folder / INDEX)
+            return file
+
+        with mock.patch.object(memory_reach, "open_guarded", open_guarded):
+            self.assertIn("since the plan was made", self.cli("archive", folder, "--apply", code=2).err)
+        self.assertEqual(text_of(folder / INDEX), "the editor's")
+
+    @linux_only
+    def test_a_writer_that_still_has_the_replaced_index_open_fails_the_run(self):
+        """What it writes next would go to a file that has no name."""
+        folder = self.folder(ONE_BURIED)
+        self.enter(mock.patch.object(memory_reach, "BUSY_WAIT", 0.02))
+        with contextlib.ExitStack() as stack:
+            with self.just_before(INDEX, lambda: stack.enter_context(open(folder / INDEX, "a"))):  # noqa: SIM115
+                told = self.cli("archive", folder, "--apply", code=2).err
+            self.assertIn("another process wrote to MEMORY.md as it was replaced", told)
+
+    @linux_only
+    def test_a_writer_that_closes_the_index_soon_is_waited_for(self):
+        folder = self.folder(ONE_BURIED)
+        with open(folder / INDEX, "a") as writer:
+            release = threading.Timer(0.3, writer.close)
+            with self.just_before(ARCHIVE, release.start):
+                self.apply(folder)
+            self.assertTrue(writer.closed)
+            release.join()
+
+    @posix_only
+    def test_two_folders_that_share_an_index_exclude_each_other(self):
+        real = self.folder({INDEX: ""})
+        one, two = self.folder({"a.md": ""}), self.folder({"b.md": ""})
+        for folder in one, two:
+            (folder / INDEX).symlink_to(real / INDEX)
+        with memory_reach.locked(str(one)), mock.patch.object(memory_reach, "LOCK_WAIT", 0.02):
+            self.assert_refused(f"another run of this tool holds {real}", "archive", two, "--apply")
 
     @unittest.skipIf(sys.platform == "darwin", "needs a way to see other writers")
     def test_an_index_that_is_held_open_for_writing_is_left_alone(self):
@@ -2710,14 +2853,7 @@ class Hooks(Case):
     def test_no_note_is_named(self):
         write(self.memory_of(self.root), {INDEX: "[t](secret_gone.md) secret.md", "secret.md": ""})
         self.assertRegex(self.hook("check", "--strict")["systemMessage"], r"memory: dead-link\Z")
-        real = memory_reach.read_start
-
-        def read_start(path, limit):
-            if path.endswith("secret.md"):
-                raise OSError(errno.EIO, "Cause")
-            return real(path, limit)
-
-        with mock.patch.object(memory_reach, "read_start", read_start):
+        with unreadable("secret.md"):
             told = self.hook("check")
         self.assertEqual(told, {"systemMessage": "memory-reach: 1 note could not be read; `check` names them."})
 
@@ -2898,8 +3034,9 @@ ALLOWED_BY_SECTION = {
         "ctypes": {"FormatError", "WinDLL", "get_last_error"},
         "fcntl": {"fcntl", "flock", "F_RDLCK", "F_SETLEASE", "F_SETSIG", "F_UNLCK", "F_WRLCK", "LOCK_EX", "LOCK_NB"},
         "msvcrt": {"open_osfhandle"},
+        "tempfile": {"TemporaryFile"},
         "os": {"chmod", "chown", "fsync", "mkdir", "open", "rename", "replace", "unlink"}
-        | {"O_NOINHERIT", "W_OK", "access", "getegid", "getgroups", "strerror"},
+        | {"O_NOINHERIT", "W_OK", "access", "strerror"},
         "shutil": {"copystat"},
         "signal": {"SIGURG"},
     },
