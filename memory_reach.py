@@ -60,7 +60,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from io import BytesIO, TextIOWrapper
-from itertools import chain, dropwhile, islice
+from itertools import dropwhile, islice
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
 from unicodedata import normalize
 
@@ -1373,11 +1373,14 @@ class Folder:
 
     def named_in_file(self, data: bytes, source: str, prefilter: Prefilter | None = None) -> set[str]:
         """A name that fits two files names neither."""
-        text = (prefilter or self.prefilter).keep(as_utf8(data)).decode("utf-8", "replace")
-        if not text:
-            return set()
-        found = self.catalog.scan(text, source.removesuffix(base_name(source)))
+        found = self.scan(data, source, prefilter or self.prefilter)
         return {candidates[0] for candidates in found if len(candidates) == 1} - {INDEX}
+
+    def scan(self, data: bytes, source: str, prefilter: Prefilter) -> Iterable[Candidates]:
+        text = prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
+        if not text:
+            return ()
+        return self.catalog.scan(text, source.removesuffix(base_name(source)))
 
     def links(self, note: str) -> set[str]:
         """The other files that a note names. Each walk asks again, so they are kept."""
@@ -2885,19 +2888,20 @@ class Matches(NamedTuple):
     certain: bool  # false if there may be others, or if these may not be the ones
 
 
-def given_path(path: str) -> str:
-    """The real form of a path that was read from a file. Not every Python's `realpath` refuses a NUL."""
-    if "\0" in path:
-        raise ValueError("a path holds a NUL")
-    return os.path.realpath(path)
+def usable_path(path: str) -> str:
+    """Refuse text that no path can hold, such as a NUL or half a surrogate pair."""
+    with suppress(UnicodeError):
+        if path and b"\0" not in os.fsencode(path):
+            return path
+    raise ReachError(f"{path!r:.200} is not a path; give a memory folder")
 
 
 def path_in(file: str) -> str | None:
     """Where one of git's one-line pointer files leads."""
-    with suppress(*FAILURES, ValueError):
+    with suppress(*FAILURES, UnicodeError):
         data, _ = read_start(file, MAX_PATH)
         if line := os.fsdecode(data).removeprefix("gitdir:").strip():
-            return given_path(os.path.join(os.path.dirname(file), line))
+            return os.path.realpath(os.path.join(os.path.dirname(file), usable_path(line)))
     return None
 
 
@@ -3306,7 +3310,7 @@ class Finder:
     def named(self, argument: str) -> Place:
         """The folder that a person means by a path: that folder, an index's, or a project's."""
         try:
-            path = os.path.abspath(os.path.expanduser(argument))
+            path = os.path.abspath(os.path.expanduser(usable_path(argument)))
         except FileNotFoundError as error:
             raise ReachError(DELETED_DIRECTORY) from error
         if os.path.basename(path) == INDEX and not os.path.isdir(path):
@@ -3456,7 +3460,7 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
     with as_reach_errors():
         if start is None:
             return Finder().search(working_directory(), everywhere)
-        return Finder().search(os.path.expanduser(start), everywhere)
+        return Finder().search(os.path.expanduser(usable_path(os.fspath(start) or os.curdir)), everywhere)
 
 
 def working_directory() -> str | None:
@@ -3471,9 +3475,7 @@ def place_to_work_on(folder: str | os.PathLike[str], unit: Unit) -> Place:
     """Check the arguments that the public functions share."""
     if unit not in OTHER_UNIT:
         raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
-    path = os.fspath(folder)
-    if not path or "\0" in path:
-        raise ReachError(f"{path!r} is not a path; give a memory folder")
+    path = usable_path(os.fspath(folder))
     if isinstance(folder, Place):
         place = folder
     else:
@@ -3619,12 +3621,8 @@ def match_prefix(prefix: str, paths: Iterable[str]) -> PrefixMatch:
     return PrefixMatch(prefix, len(matches), as_written, normalized, len(lost), dict(siblings))
 
 
-def folder_snapshot(names: Iterable[str], buried: Iterable[str]) -> Snapshot:
-    return Snapshot("folder", frozenset(map(nfc, names)), frozenset(map(nfc, buried)))
-
-
-def listing_snapshot(memories: Iterable[str]) -> Snapshot:
-    return Snapshot("listing", frozenset(map(nfc, memories)), frozenset())
+def snapshot(kind: Literal["folder", "listing"], names: Iterable[str], buried: Iterable[str] = ()) -> Snapshot:
+    return Snapshot(kind, frozenset(map(nfc, names)), frozenset(map(nfc, buried)))
 
 
 def read_baseline(path: str) -> dict[str, Snapshot]:
@@ -3640,10 +3638,10 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
         for folder in report["folders"]:
             notes = folder["notes"]
             buried = [name for name, note in notes.items() if note["steps"] is None or note["steps"] > REACH]
-            baseline[given_path(folder["path"])] = folder_snapshot(notes, buried)
+            baseline[os.path.realpath(usable_path(folder["path"]))] = snapshot("folder", notes, buried)
         for listing in report.get("listings", []):
-            baseline[given_path(listing["path"])] = listing_snapshot(listing["memories"])
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+            baseline[os.path.realpath(usable_path(listing["path"]))] = snapshot("listing", listing["memories"])
+    except (AttributeError, KeyError, TypeError, ReachError) as error:
         raise ReachError(f"not a whole `check` report ({type(error).__name__}: {error}); {advice}") from error
     return baseline
 
@@ -3709,13 +3707,16 @@ def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> list[Dri
 # ======================================================================================
 
 
+Fate = Literal[Zone, "ambiguous"]
+
+
 class Mention(NamedTuple):
-    """A line of `file` that names the note `names`."""
+    """A line of `file` that names the note `names`, or tries to."""
 
     file: str
     line: int | None
     names: str
-    zone: Zone  # every line of a note counts as loaded
+    fate: Fate  # every line of a note counts as loaded
 
 
 class Why(NamedTuple):
@@ -3724,18 +3725,20 @@ class Why(NamedTuple):
     mentions: list[Mention]  # the hops of its route or, if it has none, all that names it even so
 
 
-def first_mentions(folder: Folder, load: Load, source: str, name: str) -> dict[Zone, Mention]:
-    """The first line of `source` that names a file, in each zone that has one."""
+def first_mentions(folder: Folder, source: str, name: str, unit: Unit) -> dict[Fate, Mention]:
+    """The first line of `source` that names a file, for each fate that such a line has."""
     if source == INDEX:
-        parts = load.parts
-    elif source == ARCHIVE:
-        parts = [Part("loaded", 1, decode(folder.archive or b""))]
+        parts = folder.load(folder.index, unit).parts
     else:
         parts = [Part("loaded", 1, decode(folder.read(source)))]
-    first: dict[Zone, Mention] = {}
+    first: dict[Fate, Mention] = {}
     for line in numbered_lines(parts):
-        if line.zone not in first and name in folder.named_in(line.text, source):
-            first[line.zone] = Mention(source, line.line, name, line.zone)
+        for candidates in folder.scan(line.text.encode(), source, folder.prefilter):
+            fate: Fate = line.zone
+            if len(candidates) > 1:
+                fate = "ambiguous"
+            if name in candidates:
+                first.setdefault(fate, Mention(source, line.line, name, fate))
     return first
 
 
@@ -3758,62 +3761,32 @@ def note_called(folder: Folder, asked: str) -> str:
 
 def trace_note(folder: Folder, asked: str, unit: Unit) -> Why:
     note = note_called(folder, asked)
-    load = folder.load(folder.index, unit)
-    routes = walk(folder, load, folder.archive, depth=MAX_NOTES + 1)
+    routes = walk(folder, folder.load(folder.index, unit), folder.archive, depth=MAX_NOTES + 1)
     mentions: list[Mention] = []
     if note not in routes:
-        sources = [
-            source
-            for source, name in folder.links_from([*folder.notes, ARCHIVE], folder.archive, ())
-            if name == note != source
-        ]
-        for source in (INDEX, *sources):
-            mentions += first_mentions(folder, load, source, note).values()
+        sources = [INDEX, *(name for name in folder.notes if name != note)]
+        if folder.archive:
+            sources.append(ARCHIVE)
+        for source in sources:
+            mentions += first_mentions(folder, source, note, unit).values()
         return Why(note, None, mentions)
     name = note
     while name != INDEX:
         source = routes[name].via
         without_line = Mention(source, None, name, "loaded")
-        mentions.append(first_mentions(folder, load, source, name).get("loaded", without_line))
+        mentions.append(first_mentions(folder, source, name, unit).get("loaded", without_line))
         name = source
     return Why(note, routes[note].steps, mentions[::-1])
 
 
-class Glance(NamedTuple):
-    """As much of an audit as a hook needs."""
-
-    path: str
-    reach: Reach | None  # None without an index
-    findings: list[Finding]
-    unread: list[Problem]
-
-
-def check_and_trace(place: Place, asked: str, unit: Unit) -> tuple[Audit, Why]:
-    """Like `check`, and from the same reading of the folder, why one note is where it is."""
-    folder = Folder(place_to_work_on(place, unit))
-    return audit_folder(folder, unit), trace_note(folder, asked, unit)
-
-
-def glance(place: Place, unit: Unit) -> Glance:
-    """Like `check`, but it follows two steps and no more, so it scans few notes."""
-    folder = Folder(place_to_work_on(place, unit))
-    reach = None
-    if folder.index is not None:
-        reach = folder.reach(unit)
-    return Glance(place.path, reach, blocking_findings(folder), folder.unread)
-
-
 # ======================================================================================
-# Reports, part 1: what was asked, what came of it, and the screen
+# Reports, part 1: what was asked, what came of it, and the screen. Nothing above prints or exits.
 # ======================================================================================
 
 
 Colour = Literal["red", "green", "yellow", "bold"]
 ANSI_BY_COLOUR: dict[Colour, int] = {"red": 31, "green": 32, "yellow": 33, "bold": 1}
-SCREEN_WIDTH = 80  # the table of `check --all` and all below it are laid out for this terminal
-SCREEN_HEIGHT = 24
 BAR_WIDTH = 30
-PROGRESS_DELAY = 1.0  # seconds
 
 
 class Options(NamedTuple):
@@ -3835,37 +3808,39 @@ class Options(NamedTuple):
     undo: bool = False
 
 
-class Checked(NamedTuple):
-    audit: Audit
-    prefixes: list[PrefixMatch]
-    why: Why | None
+class Report(NamedTuple):
+    """All that a run found or did in one folder or listing. What was not asked for stays empty."""
 
-
-class CheckedListing(NamedTuple):
-    listing: Listing
-    prefixes: list[PrefixMatch]
-
-
-class Results(NamedTuple):
-    """All that a run found or did, in one folder or in many."""
-
-    checked: Sequence[Checked] = ()
-    listings: Sequence[CheckedListing] = ()
-    archived: Sequence[Archived] = ()
-    glances: Sequence[Glance] = ()
-    drifts: Sequence[Drift] = ()
-    errors: Sequence[Problem] = ()
+    path: str
+    audit: Audit | None = None
+    why: Why | None = None
+    listing: Listing | None = None
+    prefixes: Sequence[PrefixMatch] = ()
+    archived: Archived | None = None
+    reach: Reach | None = None  # for a hook, which needs no whole audit
+    findings: Sequence[Finding] = ()  # those to tell where there is no audit
     unread: Sequence[Problem] = ()  # errors that give away a note's name
+    error: str | None = None
+
+
+class Run(NamedTuple):
+    """The reports of one run. Text, JSON and hook output all render one of these."""
+
+    reports: list[Report]
     warnings: Sequence[Problem] = ()
+    drifts: Sequence[Drift] = ()
 
     @property
     def audits(self) -> list[Audit]:
-        return [checked.audit for checked in self.checked]
+        return [report.audit for report in self.reports if report.audit]
 
+    @property
+    def errors(self) -> list[Problem]:
+        return [Problem(report.path, report.error) for report in self.reports if report.error]
 
-class NextStep(NamedTuple):
-    advice: str
-    command: str
+    @property
+    def unread(self) -> list[Problem]:
+        return [problem for report in self.reports for problem in report.unread]
 
 
 def visible(text: str) -> str:
@@ -3876,19 +3851,6 @@ def visible(text: str) -> str:
     return text.translate(escapes)
 
 
-def wrap(text: str, width: int) -> list[str]:
-    """Break a sentence at spaces, but not between backticks, and indent the lines that follow."""
-    indent = text.removesuffix(text.lstrip(" "))
-    first, *words = re.findall(r"(?:`[^`]*`|\[\[[^]]*\]\]|[^ ])+", text)
-    lines = [indent + first]
-    for word in words:
-        if len(lines[-1]) + 1 + len(word) <= width:
-            lines[-1] += " " + word
-        else:
-            lines.append(f"{indent}  {word}")
-    return lines
-
-
 def with_tilde(path: str) -> str:
     for home in os.path.expanduser("~"), os.path.realpath(os.path.expanduser("~")):
         if path == home or path.startswith(home + os.sep):
@@ -3896,13 +3858,10 @@ def with_tilde(path: str) -> str:
     return path
 
 
-def terminal_width(stream: TextIO) -> int:
-    with suppress(ValueError):
-        if (columns := int(os.environ.get("COLUMNS", ""))) > 0:
-            return columns
-    with suppress(OSError):
-        return os.get_terminal_size(stream.fileno()).columns or SCREEN_WIDTH
-    return SCREEN_WIDTH
+def problem_text(problem: Problem) -> str:
+    if problem.message.startswith(problem.path):
+        return problem.message
+    return f"{problem.path}: {problem.message}"
 
 
 class Screen:
@@ -3912,20 +3871,17 @@ class Screen:
         self.stream = stream
         self.show = show
         self.encoding = getattr(stream, "encoding", None) or "utf-8"
-        self.width = sys.maxsize
-        self.coloured = False
-        if stream is not None and stream.isatty():
-            self.width = terminal_width(stream)
-            is_old_console = os.name == "nt" and "WT_SESSION" not in os.environ
-            self.coloured = not (os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or is_old_console)
+        self.is_terminal = stream is not None and stream.isatty()
+        is_old_console = os.name == "nt" and "WT_SESSION" not in os.environ
+        self.is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or is_old_console
 
-    def can_show(self, text: str) -> bool:
-        return text.isprintable() and text.encode(self.encoding, "replace").decode(self.encoding) == text
+    def showable(self, text: str) -> str:
+        return visible(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
     def line(self, text: str = "", colour: Colour | None = None) -> None:
         """Print one line as it is, however long."""
-        text = visible(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
-        if colour and self.coloured:
+        text = self.showable(text)
+        if colour and self.is_terminal and not self.is_plain:
             text = f"\x1b[{ANSI_BY_COLOUR[colour]}m{text}\x1b[0m"
         if self.stream is not None:
             self.stream.write(text + "\n")
@@ -3933,162 +3889,123 @@ class Screen:
     def prose(self, text: str, colour: Colour | None = None) -> None:
         """Print a sentence, wrapped if this is a terminal."""
         lines = [text]
-        if len(text) > self.width:
-            lines = wrap(text, self.width)
+        if self.is_terminal:
+            from shutil import get_terminal_size
+            from textwrap import wrap
+
+            width = get_terminal_size().columns
+            lines = wrap(visible(text), width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
         for line in lines:
             self.line(line, colour)
 
     def names(self, title: str, names: Sequence[str]) -> None:
         """Print a list, capped by --show."""
-        if not names:
-            return
-        if not self.show:
-            self.prose(f"  {title}: {len(names)} (--show N lists them)")
-            return
-        self.prose(f"  {title}: {len(names)}")
-        for name in names[: self.show]:
+        if names:
+            self.prose(f"  {title}: {len(names)}")
+        for name in self.capped(names):
             self.line(f"    {name}")
-        if len(names) > self.show:
-            self.line(f"    ... and {len(names) - self.show} more (--show N)")
+
+    def capped(self, names: Sequence[str]) -> Sequence[str]:
+        if len(names) <= self.show:
+            return names
+        return [*names[: self.show], f"... and {len(names) - self.show} more (--show N)"]
 
     def bar(self, label: str, share: float, figure: str, colour: Colour | None) -> None:
         full, empty = "\N{FULL BLOCK}\N{MIDDLE DOT}"
-        if not self.can_show(full + empty):
+        if self.showable(full + empty) != full + empty:
             full, empty = "#."
         filled = min(int(share * BAR_WIDTH), BAR_WIDTH)
         if share:
             filled = max(filled, 1)
-        else:
-            colour = None
         self.line(f"  {label:<12}{(full * filled).ljust(BAR_WIDTH, empty)} {figure}", colour)
 
-    def steps(self, steps: Iterable[NextStep]) -> None:
-        for step in steps:
-            self.prose(step.advice)
-            self.line(f"  {step.command}")
+    def step(self, advice: str, command: str) -> None:
+        self.prose(advice)
+        self.line(f"  {command}")
 
-    def quote(self, word: str) -> str:
-        """A word that the shell will read back as it is, however it has to be shown."""
-        if re.fullmatch(r"[-\w./:+@,=]+", word, re.ASCII):
+
+# ======================================================================================
+# Reports, part 2: commands to paste
+# ======================================================================================
+
+
+def quoted(out: Screen, word: str) -> str:
+    """A word that the shell will read back as it is, however it has to be shown."""
+    from shlex import quote
+
+    if sys.platform == "win32":
+        if quote(word) == word:
             return word
-        if os.name == "nt":
-            return f'"{word}"'
-        if self.can_show(word):
-            return "'" + word.replace("'", "'\\''") + "'"
-        return "$'" + "".join(f"\\x{byte:02x}" for byte in os.fsencode(word)) + "'"
-
-    def quote_path(self, path: str) -> str:
-        """Like `quote`, but shorter under the home directory, where the shell knows `~`."""
-        short = with_tilde(path)
-        if os.name == "posix" and short != path and short.startswith("~/"):
-            return "~/" + self.quote(short.removeprefix("~/"))
-        return self.quote(path)
-
-    def python(self) -> str:
-        if os.name == "posix":
-            return "python3"
-        on_path = [os.path.normcase(os.path.normpath(directory)) for directory in os.get_exec_path()]
-        if os.path.normcase(os.path.dirname(sys.executable)) in on_path:
-            return "python"
-        return "py"  # the launcher, which the usual installers do put on PATH
-
-    def command(self, words: Iterable[str]) -> str:
-        """This program with these arguments, ready to paste."""
-        program = sys.argv[0]
-        directory, name = os.path.split(program)
-        if name.endswith(".py"):
-            start = [self.python(), self.quote(program)]
-        elif name not in ("memory-reach", "memory-reach.exe"):
-            start = [self.python(), self.quote(__file__)]
-        elif directory in os.get_exec_path():
-            start = [name]
-        else:
-            start = [self.quote(program)]
-        return " ".join([*start, *map(self.quote_path, words)])
+        return f'"{word}"'
+    if out.showable(word) != word:
+        escapes = "".join(f"\\{byte:03o}" for byte in os.fsencode(word))
+        return f"\"$(printf '{escapes}')\""
+    short = with_tilde(word)
+    if short != word and short.startswith("~/"):
+        return "~/" + quote(short.removeprefix("~/"))
+    return quote(word)
 
 
-class Progress:
-    """One line on stderr that shows how far a run has come: on a terminal only, and after a second."""
-
-    def __init__(self) -> None:
-        self.text = ""
-
-    @contextmanager
-    def shown(self) -> Iterator[None]:
-        if sys.stderr is None or not sys.stderr.isatty():
-            yield
-            return
-        from threading import Event, Thread
-
-        finished = Event()
-        painter = Thread(target=self._paint, args=[finished.wait], daemon=True)
-        painter.start()
-        try:
-            yield
-        finally:
-            finished.set()
-            painter.join()
-
-    def _paint(self, finishes_within: Callable[[float], bool]) -> None:
-        if finishes_within(PROGRESS_DELAY):
-            return
-        while not finishes_within(0.1):
-            print("\r" + self.text, end="", file=sys.stderr, flush=True)  # the text only ever grows
-        print("\r" + " " * len(self.text), end="\r", file=sys.stderr, flush=True)
+def python_command() -> str:
+    if sys.platform != "win32":
+        return "python3"
+    if any(same_place(directory, os.path.dirname(sys.executable)) for directory in os.get_exec_path()):
+        return "python"
+    return "py -3"  # without -3, the launcher may follow our first line to the Store's stub
 
 
-def problem_text(problem: Problem) -> str:
-    if not problem.path or problem.message.startswith(problem.path):
-        return problem.message
-    return f"{problem.path}: {problem.message}"
+def our_command(out: Screen, *words: str) -> str:
+    """This program, called as it was for this run, with these arguments."""
+    program = sys.argv[0]
+    directory, name = os.path.split(program)
+    if name.endswith(".py"):
+        start = f"{python_command()} {quoted(out, program)}"
+    elif name not in ("memory-reach", "memory-reach.exe"):
+        start = f"{python_command()} {quoted(out, __file__)}"
+    elif directory in os.get_exec_path():
+        start = name
+    else:
+        start = quoted(out, program)
+    return " ".join([start, *(quoted(out, word) for word in words)])
 
 
-def error_lines(results: Results, show: int) -> list[str]:
-    lines = [problem_text(problem) for problem in [*results.unread[:show], *results.errors]]
-    if len(results.unread) > show:
-        lines.append(f"{counted(len(results.unread), 'note')} could not be read; --show N names them")
-    return [f"memory-reach: {line}" for line in lines]
+def argument_for(folder: str, project: str | None = None) -> str:
+    """The first of these two that leads to the folder, or else its index, which always does."""
+    for argument in project, folder:
+        with suppress(*FAILURES):
+            if argument and Finder().named(argument).path == folder:
+                return argument
+    return os.path.join(folder, INDEX)
 
 
-def abandon(stream: TextIO) -> None:
-    """Close a stream that cannot be written, or Python would try again on exit and change the exit code."""
-    with suppress(OSError):
-        stream.close()
-
-
-def print_to_stderr(lines: Iterable[str]) -> None:
-    """If stderr cannot be written there is nobody left to tell, and the exit code must still be right."""
-    try:
-        for line in lines:
-            Screen(sys.stderr).line(line)
-    except (OSError, ValueError):
-        abandon(sys.stderr)
-
-
-def archive_command(out: Screen, options: Options, targets: Sequence[str], *flags: str) -> str:
-    words = ["archive", *targets]
+def archive_command(out: Screen, options: Options, folders: Iterable[str] | None, *flags: str) -> str:
+    """With `folders` None, it works on all that this run did."""
+    if folders is None:
+        words = ["--all", *options.folders]
+    else:
+        words = [argument_for(folder) for folder in folders]
     if options.unit != "bytes":
         words += ["--unit", options.unit]
-    return out.command([*words, *flags])
+    return our_command(out, "archive", *words, *flags)
 
 
-def targets_of(options: Options, paths: Sequence[str]) -> Sequence[str]:
-    """What a next command must be given, to work on these folders of this run."""
-    if options.all:
-        return ["--all", *options.folders]
-    return paths
+def create_index_command(out: Screen, folder: str) -> str:
+    path = quoted(out, os.path.join(folder, INDEX))
+    if sys.platform == "win32":  # no `echo` means the same in cmd and in PowerShell
+        return f"{python_command()} -c \"import sys; open(sys.argv[1], 'a').close()\" {path}"
+    return f"touch {path}"
 
 
 # ======================================================================================
-# Reports, part 2: `check` on each folder
+# Reports, part 3: `check` on each folder
 # ======================================================================================
 
-
-WHY_IT_IS_NO_ROUTE: dict[Zone, str] = {
+WHY_IT_IS_NO_ROUTE: dict[Fate, str] = {
     "past-cut": "past the cut, in a line that does not load",
     "comment": "in a comment, which does not load",
     "frontmatter": "in frontmatter, which does not load",
     "loaded": "by a file that has no route itself",
+    "ambiguous": "by a name that fits another note too",
 }
 CHART_LABELS = ("step 1", "step 2", "step 3", "step 4+", "no route")
 
@@ -4133,14 +4050,6 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
         out.prose(f"  --unit {OTHER_UNIT[unit]}, {role}, gives {result}")
 
 
-def chart_label(route: Route | None) -> str:
-    if route is None:
-        return "no route"
-    if route.steps >= 4:
-        return "step 4+"
-    return f"step {route.steps}"
-
-
 def print_gauge(out: Screen, label: str, used: int, limit: int) -> None:
     figure = f"{used:>6,} of {limit:,}"
     colour: Colour | None = None
@@ -4153,15 +4062,16 @@ def print_gauge(out: Screen, label: str, used: int, limit: int) -> None:
 
 
 def print_chart(out: Screen, audit: Audit, unit: Unit) -> None:
-    tally = Counter(map(chart_label, audit.notes.values()))
+    by_step = Counter(min(route.steps, 4) for route in audit.notes.values() if route)
+    counts = [by_step[1], by_step[2], by_step[3], by_step[4], audit.counts.no_route]
     out.line()
-    for label in CHART_LABELS:
-        figure = f"{tally[label]:>6}"
-        colour: Colour = "green"
-        if tally[label] and label in CHART_LABELS[REACH:]:
+    for label, count in zip(CHART_LABELS, counts):
+        figure = f"{count:>6}"
+        colour: Colour | None = None
+        if count and label in CHART_LABELS[REACH:]:
             figure += "  buried"
             colour = "red"
-        out.bar(label, tally[label] / max(audit.counts.notes, 1), figure, colour)
+        out.bar(label, count / max(audit.counts.notes, 1), figure, colour)
     print_gauge(out, "index lines", audit.index_size.lines, MAX_LINES)
     print_gauge(out, f"index {unit}", audit.index_size.size_in(unit), MAX_SIZE)
     out.line()
@@ -4170,85 +4080,46 @@ def print_chart(out: Screen, audit: Audit, unit: Unit) -> None:
 def print_buried(out: Screen, audit: Audit) -> None:
     no_route = []
     too_deep = []
-    for name in audit.buried:
-        route = audit.notes[name]
-        if name in audit.named_past_cut:
-            continue
-        if route is None:
-            no_route.append(name)
-        else:
+    for name in sorted(set(audit.buried) - audit.named_past_cut):
+        if route := audit.notes[name]:
             too_deep.append((route.steps, name))
-    out.names("buried, named only past the cut (a shorter index would load them)", sorted(audit.named_past_cut))
+        else:
+            no_route.append(name)
+    out.names("buried, named only past the cut", sorted(audit.named_past_cut))
     out.names("buried, with no route", no_route)
     out.names("buried, too deep", [f"{name} (step {steps})" for steps, name in sorted(too_deep)])
 
 
-def print_buried_in_short(out: Screen, audit: Audit) -> None:
-    if not audit.buried:
-        return
-    title = "buried"
-    if audit.named_past_cut:
-        title += f", {len(audit.named_past_cut)} of them named only past the cut [cut]"
-    names = []
-    for name in audit.buried[: out.show]:
-        if name in audit.named_past_cut:
-            names.append(f"{name} [cut]")
-        else:
-            names.append(name)
-    if not names:
-        names.append(f"{len(audit.buried)} (--show N lists them)")
-    elif len(names) < len(audit.buried):
-        names.append(f"and {len(audit.buried) - len(names)} more (--show N)")
-    out.prose(f"  {title}: {', '.join(names)}")
-
-
-def finding_text(finding: Finding) -> str:
-    return f"  {finding.code}: {file_and_line(finding.file, finding.line)}: {finding.message}"
-
-
-def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
+def print_findings(out: Screen, findings: Iterable[Finding], most: int) -> None:
+    """Up to `most` of each kind."""
     for code, group in group_by(lambda finding: finding.code, findings).items():
-        public = [finding for finding in group if not finding.private]
-        private = [finding for finding in group if finding.private]
-        for finding in public + private[: out.show]:
-            out.prose(finding_text(finding), "yellow")
-        if len(private) > out.show:
-            out.line(f"  {code}: {len(private) - out.show} more not shown (--show N)", "yellow")
-
-
-def print_findings_in_short(out: Screen, findings: Iterable[Finding]) -> None:
-    """One line for each kind."""
-    for code, group in group_by(lambda finding: finding.code, findings).items():
-        showable = [finding for finding in group if out.show or not finding.private]
-        if not showable:
-            out.line(f"  {code}: {len(group)} not shown (--show N)", "yellow")
-        elif len(group) == 1:
-            out.prose(finding_text(showable[0]), "yellow")
-        else:
-            out.prose(f"{finding_text(showable[0])} (and {len(group) - 1} more)", "yellow")
+        shown = [finding for finding in group if not finding.private]
+        if out.show:
+            shown = group[:most]
+        for finding in shown:
+            out.prose(f"  {code}: {file_and_line(finding.file, finding.line)}: {finding.message}", "yellow")
+        if len(shown) < len(group):
+            out.line(f"  {code}: {len(group) - len(shown)} more not shown", "yellow")
 
 
 def print_why(out: Screen, why: Why) -> None:
     out.line()
-    note = why.note
     if why.steps is None and not why.mentions:
-        out.prose(f"  {note} has no route: nothing names it.")
+        out.prose(f"  {why.note} has no route: nothing names it.")
     elif why.steps is None:
-        out.prose(f"  {note} has no route.")
-        places = [f"{file_and_line(it.file, it.line)}, {WHY_IT_IS_NO_ROUTE[it.zone]}" for it in why.mentions]
+        out.prose(f"  {why.note} has no route.")
+        places = [f"{file_and_line(it.file, it.line)}, {WHY_IT_IS_NO_ROUTE[it.fate]}" for it in why.mentions]
         out.names("named only here", places)
     else:
         verdict = "in reach"
         if why.steps > REACH:
             verdict = "so it is buried"
-        out.prose(f"  {note} is at step {why.steps}, {verdict}:")
+        out.prose(f"  {why.note} is at step {why.steps}, {verdict}:")
         for hop in why.mentions:
             out.line(f"    {file_and_line(hop.file, hop.line)} names {hop.names}")
 
 
 def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
-    if not matches:
-        return
     width = max(len("path_prefix"), *(len(match.prefix) for match in matches))
     out.line(f"  {'path_prefix':<{width}}  substring  as-written  normalized    lost")
     for match in matches:
@@ -4258,30 +4129,6 @@ def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
         if not match.prefix.endswith("/"):
             out.line(f"  {match.prefix} lacks its final slash, so it matches nothing; write {match.prefix}/", "red")
             out.names("siblings lost", [f"{name} ({count})" for name, count in match.siblings.items()])
-
-
-def print_checked(out: Screen, checked: Checked, unit: Unit, in_short: bool) -> None:
-    audit = checked.audit
-    print_summary(out, audit, unit)
-    if checked.why:
-        print_why(out, checked.why)
-    elif in_short:
-        print_buried_in_short(out, audit)
-        print_findings_in_short(out, audit.findings)
-    else:
-        print_chart(out, audit, unit)
-        print_buried(out, audit)
-        print_findings(out, audit.findings)
-    print_prefixes(out, checked.prefixes)
-    if in_short or checked.why or checked.prefixes or audit.findings or audit.buried:
-        out.line()
-
-
-def print_listing(out: Screen, checked: CheckedListing) -> None:
-    listing = checked.listing
-    out.line(listing.path, "bold")
-    out.line(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
-    print_prefixes(out, checked.prefixes)
 
 
 def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
@@ -4304,24 +4151,41 @@ def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
     out.line()
 
 
+def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> None:
+    if listing := report.listing:
+        out.line(listing.path, "bold")
+        out.line(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
+    elif audit := report.audit:
+        print_summary(out, audit, unit)
+        if report.why:
+            print_why(out, report.why)
+        elif in_short:
+            if audit.buried and out.show:
+                out.prose(f"  buried: {', '.join(out.capped(audit.buried))}")
+            print_findings(out, audit.findings, 1)
+        else:
+            print_chart(out, audit, unit)
+            print_buried(out, audit)
+            print_findings(out, audit.findings, out.show)
+    else:
+        return
+    if report.prefixes:
+        print_prefixes(out, report.prefixes)
+    out.line()
+
+
 # ======================================================================================
-# Reports, part 3: the last screen of `check`
+# Reports, part 4: the last screen of `check`
 # ======================================================================================
 
 
-NEVER_LOADED: tuple[Code, ...] = ("no-project", "stranded")
-NEVER_LOADED_ROWS = 3  # the table keeps room for these, though none of their notes may count as buried
-MIN_TABLE_ROWS = 5
-MIN_TROUBLE_WIDTH = 22
-MAX_SLUG_LABEL = 30
-# What the table says for each finding, the gravest first. A cause keeps notes from loading; a flaw need not.
-CAUSE_BY_CODE: dict[Code, str] = {
+# What the table says for each finding, the gravest first.
+TROUBLE_BY_CODE = {
     "no-project": "project not found",
     "stranded": "never loaded",
     "merge-conflict": "merge conflict",
     "past-cut": "index too long",
-}
-FLAW_BY_CODE: dict[Code, str] = {
+    "unindexed": "notes not indexed",  # no finding, but the usual cause of buried notes
     "hidden-entry": "hidden entries",
     "stale-archive": "stale archive",
     "dead-link": "dead links",
@@ -4334,172 +4198,100 @@ FLAW_BY_CODE: dict[Code, str] = {
 }
 
 
-def is_never_loaded(audit: Audit) -> bool:
-    return any(finding.code in NEVER_LOADED for finding in audit.findings)
+def is_never_loaded(findings: Iterable[Finding]) -> bool:
+    return any(finding.code in ("no-project", "stranded") for finding in findings)
 
 
-def folder_label(audit: Audit) -> str:
-    """The project's directory if it is known, else enough of the folder's path to tell it by."""
-    if audit.project and not audit.subagent:
-        return with_tilde(audit.project)
-    slug_directory, name = os.path.split(audit.path)
-    if name != "memory" or parent_name(slug_directory) != "projects":
-        return with_tilde(audit.path)
-    slug = os.path.basename(slug_directory)
-    if len(slug) > MAX_SLUG_LABEL:
-        return "..." + slug[len("...") - MAX_SLUG_LABEL :]
-    return slug
+def severity(audit: Audit) -> tuple[int, int]:
+    """How much fails to load, and then how much else is wrong."""
+    lost_notes = audit.counts.beyond
+    if is_never_loaded(audit.findings):
+        lost_notes = audit.counts.notes
+    return lost_notes + audit.index_size.lines_past_cut, len(audit.findings)
 
 
-def troubles_of(audit: Audit) -> list[str]:
-    """What is wrong with a folder: first why it loses notes, then the rest."""
-    codes = {finding.code for finding in audit.findings}
-    troubles = [cause for code, cause in CAUSE_BY_CODE.items() if code in codes]
+def what_is_wrong(audit: Audit) -> str:
+    codes: set[str] = {finding.code for finding in audit.findings}
+    if len(audit.buried) > len(audit.named_past_cut):
+        codes.add("unindexed")
+    troubles = [trouble for code, trouble in TROUBLE_BY_CODE.items() if code in codes]
     if not audit.has_index:
         troubles.insert(0, f"no {INDEX}")
-    elif len(audit.buried) > len(audit.named_past_cut):
-        troubles.append("notes not indexed")
-    return troubles + [flaw for code, flaw in FLAW_BY_CODE.items() if code in codes]
+    if len(troubles) > 2:
+        troubles[2:] = ["..."]
+    return ", ".join(troubles)
 
 
-def join_within(phrases: list[str], width: int) -> str:
-    """As many of the phrases as fit, and at least one."""
-    text = ", ".join(phrases)
-    while len(text) > width and len(phrases) > 1:
-        phrases = phrases[:-1]
-        text = ", ".join([*phrases, "..."])
-    return text
-
-
-def table_row(buried: object, notes: object, trouble: str, label: str, trouble_width: int) -> str:
-    return f"{buried:>6} {notes:>6}  {trouble:<{trouble_width}}  {label}"
-
-
-def screen_lines(line: str) -> int:
-    """How many lines of the terminal a line takes."""
-    return 1 + (len(line) - 1) // SCREEN_WIDTH
-
-
-def gravity(audit: Audit) -> tuple[int, int, int]:
-    never_loaded = 0
-    if is_never_loaded(audit):
-        never_loaded = audit.counts.notes
-    return audit.counts.beyond, never_loaded, len(audit.findings)
-
-
-def choose_rows(audits: Sequence[Audit], room: int) -> list[Audit]:
-    """The folders that fit this many lines of the terminal, worst first."""
-    worst_first = sorted(audits, key=gravity, reverse=True)
-    candidates = worst_first
-    if len(audits) > room:
-        candidates = [audit for audit in worst_first if audit.buried or audit.findings]
-    never_loaded = sorted(filter(is_never_loaded, candidates), key=lambda audit: -audit.counts.notes)
-    chosen = set()
-    for audit in never_loaded[:NEVER_LOADED_ROWS] + candidates:
-        height = screen_lines(table_row("", "", "", folder_label(audit), MIN_TROUBLE_WIDTH))
-        if audit.path not in chosen and height <= room:
-            chosen.add(audit.path)
-            room -= height
-    return [audit for audit in worst_first if audit.path in chosen]
-
-
-def print_table(out: Screen, audits: Sequence[Audit], room: int) -> None:
-    rows = choose_rows(audits, room)
-    longest_row = max((len(table_row("", "", "", folder_label(audit), 0)) for audit in rows), default=0)
-    width = max(SCREEN_WIDTH - longest_row, MIN_TROUBLE_WIDTH)
-    troubles = [join_within(troubles_of(audit), width) or "nothing" for audit in rows]
-    width = max(map(len, ["what is wrong", *troubles]))
-    out.line(table_row("buried", "notes", "what is wrong", "project", width), "bold")
-    for audit, trouble in zip(rows, troubles):
-        colour: Colour | None = None
-        if audit.buried or is_never_loaded(audit):
+def print_table(out: Screen, troubled: Sequence[Audit]) -> None:
+    """Each row ends in an argument that leads to its folder."""
+    width = max(len("what is wrong"), *(len(what_is_wrong(audit)) for audit in troubled))
+    out.line(f"buried  notes  {'what is wrong':<{width}}  project", "bold")
+    for audit in troubled:
+        colour: Colour = "yellow"
+        if audit.buried or is_never_loaded(audit.findings):
             colour = "red"
-        elif audit.findings:
-            colour = "yellow"
-        out.line(table_row(audit.counts.beyond, audit.counts.notes, trouble, folder_label(audit), width), colour)
-    if len(rows) < len(audits):
-        others_buried = sum(1 for audit in audits if audit.buried) - sum(1 for audit in rows if audit.buried)
-        out.line(f"   ... and {len(audits) - len(rows)} more above, {others_buried or 'none'} with buried notes")
+        label = with_tilde(argument_for(audit.path, audit.project))
+        out.line(f"{audit.counts.beyond:>6} {audit.counts.notes:>6}  {what_is_wrong(audit):<{width}}  {label}", colour)
 
 
-def totals_line(audits: Sequence[Audit], errors: int) -> str:
-    notes = sum(audit.counts.notes for audit in audits)
-    buried = sum(audit.counts.beyond for audit in audits)
-    share = percentage(buried, notes)
-    line = f"Total: {counted(len(audits), 'folder')}, {counted(notes, 'note')}, {buried} buried ({share}%)"
+def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
+    notes = sum(audit.counts.notes for audit in run.audits)
+    buried = [audit.counts.beyond for audit in troubled if audit.buried]
+    never_loaded = [audit.counts.notes for audit in troubled if is_never_loaded(audit.findings)]
+    line = f"Total: {counted(len(run.audits), 'folder')}, {counted(notes, 'note')}, "
+    line += f"{sum(buried)} buried ({percentage(sum(buried), notes)}%)"
     if buried:
-        line += f" in {counted(sum(1 for audit in audits if audit.buried), 'folder')}"
-    if errors:
-        line += f"; {errors} unread"
+        line += f" in {counted(len(buried), 'folder')}"
+    if never_loaded:
+        line += f"; {counted(sum(never_loaded), 'note')} never loaded, in {counted(len(never_loaded), 'folder')}"
+    line += f"; {len(run.audits) - len(troubled)} healthy"
+    if run.errors:
+        line += f"; {len(run.errors)} unread"
+    elif not troubled and not run.unread:
+        line += ". Nothing is wrong."
     return line
 
 
-def shortest_argument(audit: Audit) -> str:
-    """The project's directory if that leads back to this folder, else the folder itself."""
-    with suppress(*FAILURES):
-        if audit.project and Finder().named(audit.project).path == audit.path:
-            return audit.project
-    return audit.path
-
-
-def create_index_command(out: Screen, audit: Audit) -> str:
-    path = out.quote_path(os.path.join(audit.path, INDEX))
-    if os.name == "posix":
-        return f"touch {path}"
-    # No `echo` means the same in cmd and in PowerShell.
-    return f"{out.python()} -c \"import sys; open(sys.argv[1], 'a').close()\" {path}"
-
-
-def closer_looks(out: Screen, audits: Sequence[Audit]) -> Iterator[NextStep]:
-    """For the troubles that no archive ends: the command that gives the advice, for the worst folder of each."""
-    never_loaded = [audit for audit in audits if audit.has_index and is_never_loaded(audit)]
-    if never_loaded:
-        worst = max(never_loaded, key=lambda audit: audit.counts.notes)
-        advice = f"Nothing loads {counted(len(never_loaded), 'folder')}. To see why, and where the notes belong:"
-        yield NextStep(advice, out.command(["check", shortest_argument(worst)]))
-    too_long = [audit for audit in audits if audit.index_size.lines_past_cut]
-    if too_long:
-        worst = max(too_long, key=lambda audit: audit.index_size.lines_past_cut)
-        advice = f"The index is cut short in {counted(len(too_long), 'folder')}. To see how much must go:"
-        yield NextStep(advice, out.command(["check", shortest_argument(worst)]))
-
-
-def steps_after_check(out: Screen, options: Options, audits: Sequence[Audit]) -> Iterator[NextStep]:
-    without_index = [audit for audit in audits if not audit.has_index]
+def print_steps_after_check(out: Screen, options: Options, troubled: Sequence[Audit], in_short: bool) -> None:
+    """`troubled` has the worst last."""
+    without_index = [audit for audit in troubled if not audit.has_index]
     if without_index:
         advice = f"{counted(len(without_index), 'folder')} must first get an index, for example:"
-        yield NextStep(advice, create_index_command(out, without_index[0]))
-    with_buried = [audit.path for audit in audits if audit.buried]
-    if with_buried:
-        command = archive_command(out, options, targets_of(options, with_buried))
-        yield NextStep("To bring the buried notes back, start with a preview, which writes nothing:", command)
+        out.step(advice, create_index_command(out, without_index[-1].path))
+    with_findings = [audit for audit in troubled if audit.has_index and audit.findings]
+    if with_findings and in_short:
+        worst = argument_for(with_findings[-1].path, with_findings[-1].project)
+        out.step("To see all of a folder's findings, each with its advice:", our_command(out, "check", worst))
+    # No archive helps a folder that nothing loads, unless all that it lacks is an index.
+    helped = [audit for audit in troubled if not audit.has_index or not is_never_loaded(audit.findings)]
+    if with_buried := [audit.path for audit in helped if audit.buried]:
+        advice = "To bring the buried notes back, start with a preview, which writes nothing:"
+        out.step(advice, archive_command(out, options, unless_all(options, with_buried)))
 
 
-def print_check_report(out: Screen, options: Options, results: Results) -> None:
-    audits = results.audits
-    for checked in results.checked:
-        print_checked(out, checked, options.unit, in_short=len(audits) > 1)
-    for listing in results.listings:
-        print_listing(out, listing)
-    steps = list(steps_after_check(out, options, audits))
-    if len(audits) > 1:
-        steps = [*closer_looks(out, audits), *steps]
-    if len(audits) > 1 or (audits and options.all):
-        below_table = error_lines(results, options.show)
-        for step in steps:
-            below_table += [f"  {step.advice}", f"  {step.command}"]
-        fixed_lines = 5  # the heading, "and N more", the totals, a blank line and the shell's prompt
-        room = SCREEN_HEIGHT - fixed_lines - sum(map(screen_lines, below_table))
-        print_table(out, audits, max(room, MIN_TABLE_ROWS))
-        out.line(totals_line(audits, len(results.errors)), "bold")
+def unless_all(options: Options, folders: list[str]) -> list[str] | None:
+    if options.all:
+        return None
+    return folders
+
+
+def print_check_report(out: Screen, options: Options, run: Run) -> None:
+    in_short = len(run.audits) > 1
+    for report in run.reports:
+        print_folder(out, report, options.unit, in_short)
+    troubled = sorted((audit for audit in run.audits if audit.buried or audit.findings), key=severity)
+    if in_short or (run.audits and options.all):
+        if troubled:
+            print_table(out, troubled)
+        out.line(totals_line(run, troubled), "bold")
         out.line()
-    if results.drifts:
-        print_drifts(out, results.drifts)
-    out.steps(steps)
+    if run.drifts:
+        print_drifts(out, run.drifts)
+    print_steps_after_check(out, options, troubled, in_short)
 
 
 # ======================================================================================
-# Reports, part 4: `archive`
+# Reports, part 5: `archive`
 # ======================================================================================
 
 
@@ -4519,8 +4311,10 @@ def lines_past_cut_text(lines: int, naming_no_note: int) -> str:
     return f"the load cut drops {counted(lines, 'line')} of {INDEX}{lost_lines_remark(naming_no_note)}"
 
 
-def excerpts(lines: dict[int, str]) -> list[str]:
-    return [f"{number}: {text:.70}" for number, text in lines.items()]
+def was_created(archived: Archived) -> bool:
+    """Whether this run made the archive, which --force does over another's file."""
+    first = archived.changes[0]
+    return was_changed(archived) and (first.action == "create" or str(first.backup).endswith(".forced"))
 
 
 def print_outcome(out: Screen, outcome: Outcome, folder: str) -> None:
@@ -4539,41 +4333,44 @@ def print_outcome(out: Screen, outcome: Outcome, folder: str) -> None:
 
 def print_plan(out: Screen, archived: Archived) -> None:
     details = archived.details
-    out.line(f"  pointer line: {details.pointer or 'none'}")
     out.line(f"  the archive lists {counted(archived.listed, 'note')}")
     out.names("added", details.added)
     out.names("dropped", details.dropped)
-    out.names("index lines that the pointer pushes past the cut", excerpts(details.pushed))
+    pushed = [f"{number}: {text:.70}" for number, text in details.pushed.items()]
+    out.names("index lines that the pointer pushes past the cut", pushed)
     if details.carried:
         out.prose(f"  carried over to its end: {counted(details.carried, 'line')} that someone else added")
     if details.removed:
         lines = counted(details.removed, "line")
         out.prose(f"  removed from it: {lines} that someone else added; a backup that is never pruned keeps them")
     out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
+    if is_never_loaded(archived.findings):
+        out.prose("  Nothing loads this folder, so its notes are still lost; `check` says what to do.", "red")
 
 
 def print_archived(out: Screen, archived: Archived) -> None:
     out.line(archived.path, "bold")
-    if has_work(archived):
+    if not has_work(archived):
+        out.line(f"  nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried")
+    else:
         for outcome in archived.changes:
             print_outcome(out, outcome, archived.path)
-    else:
-        out.line(f"  nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried")
-    if archived.after is None:
-        return
-    if has_work(archived):
-        print_plan(out, archived)
+        if archived.after:
+            print_plan(out, archived)
     for number, text in archived.details.leftovers.items():
         out.prose(f"  {INDEX}:{number} still leads to the archive; that line is yours, so delete it yourself", "yellow")
         if out.show:
             out.line(f"    {text:.200}")
+    out.line()
 
 
 def print_archive_totals(out: Screen, options: Options, folders: Sequence[Archived]) -> None:
+    for pointer in {archived.details.pointer for archived in filter(has_work, folders)} - {None}:
+        out.line(f"The pointer line: {pointer}")
     if len(folders) > 1:
         idle = sum(1 for archived in folders if not has_work(archived))
         out.line(f"Total: {len(folders)} folders, {idle} with nothing to do", "bold")
-    changed = list(filter(was_changed, folders))
+    changed = [archived for archived in folders if was_changed(archived) and not is_never_loaded(archived.findings)]
     brought_back = sum(archived.beyond_before - (archived.beyond_after or 0) for archived in changed)
     if changed and options.undo:
         out.line(f"Undone: {counted(max(-brought_back, 0), 'note')} buried again.", "bold")
@@ -4583,194 +4380,136 @@ def print_archive_totals(out: Screen, options: Options, folders: Sequence[Archiv
     if cut_short:
         lines = sum(reach.lines_past_cut for reach in cut_short)
         text = lines_past_cut_text(lines, sum(reach.lines_naming_no_note for reach in cut_short))
-        where = "Even so"
-        if len(folders) > 1:
-            where = f"In {counted(len(cut_short), 'folder')}"
-        out.prose(f"{where}, {text}. Only a shorter index helps; `check` says how much must go.", "yellow")
+        out.prose(f"In {counted(len(cut_short), 'folder')}, {text}. `check` says which lines to move.", "yellow")
 
 
-def steps_after_archive(out: Screen, options: Options, folders: Sequence[Archived]) -> Iterator[NextStep]:
+def print_archive_report(out: Screen, options: Options, run: Run) -> None:
+    folders = [report.archived for report in run.reports if report.archived]
+    for archived in folders:
+        if len(folders) == 1 or has_work(archived) or archived.details.leftovers:
+            print_archived(out, archived)
+    print_archive_totals(out, options, folders)
     planned = [archived.path for archived in folders if has_work(archived)]
     if planned and not options.apply:
-        flags = ["--apply"]
-        if options.force:
-            flags.insert(0, "--force")
-        if options.undo:
-            flags.insert(0, "--undo")
-        command = archive_command(out, options, targets_of(options, planned), *flags)
-        yield NextStep("This was a preview. To carry it out:", command)
-    archives = [archived for archived in folders if archived.listed]
-    written = [archived.path for archived in archives if was_changed(archived)]
-    if written and not options.undo:
-        targets: Sequence[str] = written
-        if len(written) == len(archives):  # or else --all would undo earlier runs too
-            targets = targets_of(options, written)
-        yield NextStep("To undo it:", archive_command(out, options, targets, "--undo", "--apply"))
-
-
-def print_archive_report(out: Screen, options: Options, results: Results) -> None:
-    for archived in sorted(results.archived, key=has_work):
-        print_archived(out, archived)
-        out.line()
-    print_archive_totals(out, options, results.archived)
-    out.steps(steps_after_archive(out, options, results.archived))
+        flags = [f"--{flag}" for flag in ("undo", "force") if getattr(options, flag)]
+        command = archive_command(out, options, unless_all(options, planned), *flags, "--apply")
+        out.step("This was a preview. To carry it out:", command)
+    # Undo takes back every run, so it is no way back from a later one.
+    created = [archived.path for archived in folders if was_created(archived)]
+    if created:
+        is_every_archive = len(created) == sum(1 for archived in folders if archived.listed)
+        targets: list[str] | None = created
+        if is_every_archive:
+            targets = unless_all(options, created)
+        out.step("To undo it:", archive_command(out, options, targets, "--undo", "--apply"))
 
 
 # ======================================================================================
-# Reports, part 5: JSON and hooks
+# Reports, part 6: JSON and hooks
 # ======================================================================================
 
 
 # Programs read this JSON. Its keys, named tuples' fields among them, may be added to but never changed.
 
 
-def route_json(route: Route | None) -> dict[str, Any]:
-    if route is None:
-        return {"steps": None, "via": None}
-    return route._asdict()
+def fields_of(record: Any, *names: str) -> dict[str, Any]:
+    return {name: getattr(record, name) for name in names}
 
 
-def finding_json(finding: Finding) -> dict[str, Any]:
-    return {"code": finding.code, "file": finding.file, "line": finding.line, "message": finding.message}
-
-
-def outcome_json(outcome: Outcome) -> dict[str, Any]:
-    return {"file": outcome.file, "backup": outcome.backup, "state": outcome.state, "changed": outcome.changed}
-
-
-def checked_json(checked: Checked) -> dict[str, Any]:
-    audit = checked.audit
-    report: dict[str, Any] = {
+def audit_json(audit: Audit) -> dict[str, Any]:
+    no_route = {"steps": None, "via": None}
+    entry: dict[str, Any] = {
         "path": audit.path,
         "kind": "project",
         "project": audit.project,
         "index": audit.index_size._asdict(),
         "counts": audit.counts._asdict(),
-        "notes": {name: route_json(route) for name, route in audit.notes.items()},
-        "findings": [finding_json(finding) for finding in audit.findings],
+        "notes": dict.fromkeys(audit.notes, no_route),
+        "findings": [fields_of(finding, "code", "file", "line", "message") for finding in audit.findings],
     }
+    entry["notes"].update((name, route._asdict()) for name, route in audit.notes.items() if route)
     if audit.subagent:
-        report["kind"] = "subagent"
-    if checked.prefixes:
-        report["prefixes"] = [match._asdict() for match in checked.prefixes]
-    if why := checked.why:
-        mentions = [{"file": it.file, "line": it.line, "names": it.names, "fate": it.zone} for it in why.mentions]
-        report["why"] = {"note": why.note, "steps": why.steps, "mentions": mentions}
-    return report
-
-
-def listing_json(checked: CheckedListing) -> dict[str, Any]:
-    report = checked.listing._asdict()
-    report["count"] = len(checked.listing.memories)
-    if checked.prefixes:
-        report["prefixes"] = [match._asdict() for match in checked.prefixes]
-    return report
+        entry["kind"] = "subagent"
+    return entry
 
 
 def archived_json(archived: Archived) -> dict[str, Any]:
-    lines_past_cut = None
-    if archived.after:
-        lines_past_cut = archived.after.lines_past_cut
-    return {
-        "path": archived.path,
-        "listed": archived.listed,
-        "beyond_before": archived.beyond_before,
-        "beyond_after": archived.beyond_after,
-        "changes": [outcome_json(outcome) for outcome in archived.changes],
-        "lines_past_cut": lines_past_cut,
-        "removed_lines": archived.details.removed,
-        "leftover_lines": list(archived.details.leftovers),
-    }
+    entry = fields_of(archived, "path", "listed", "beyond_before", "beyond_after")
+    entry["changes"] = [fields_of(outcome, "file", "backup", "state", "changed") for outcome in archived.changes]
+    entry["lines_past_cut"] = archived.after and archived.after.lines_past_cut
+    entry["removed_lines"] = archived.details.removed
+    entry["leftover_lines"] = list(archived.details.leftovers)
+    return entry
 
 
-def report_json(results: Results) -> dict[str, Any]:
-    report = {
-        "schema": SCHEMA,
-        "errors": [error._asdict() for error in [*results.unread, *results.errors]],
-        "folders": [*map(checked_json, results.checked), *map(archived_json, results.archived)],
-    }
-    if results.warnings:
-        report["warnings"] = [warning._asdict() for warning in results.warnings]
-    if results.listings:
-        report["listings"] = [listing_json(listing) for listing in results.listings]
-    if results.drifts:
-        report["baseline"] = [drift._asdict() for drift in results.drifts]
-    return report
+def run_json(run: Run) -> dict[str, Any]:
+    errors = [error._asdict() for error in run.unread + run.errors]
+    whole: dict[str, Any] = {"schema": SCHEMA, "errors": errors, "folders": []}
+    for report in run.reports:
+        extras: dict[str, Any] = {}
+        if report.prefixes:
+            extras["prefixes"] = [match._asdict() for match in report.prefixes]
+        if why := report.why:
+            extras["why"] = {**why._asdict(), "mentions": [mention._asdict() for mention in why.mentions]}
+        if report.audit:
+            whole["folders"].append({**audit_json(report.audit), **extras})
+        elif report.archived:
+            whole["folders"].append(archived_json(report.archived))
+        elif listing := report.listing:
+            whole.setdefault("listings", []).append({**listing._asdict(), "count": len(listing.memories), **extras})
+    for key, records in ("warnings", run.warnings), ("baseline", run.drifts):
+        if records:
+            whole[key] = [record._asdict() for record in records]
+    return whole
 
 
 class News(NamedTuple):
     """One thing that a hook has to say. It holds no note's name or text."""
 
     for_person: str
-    for_agent: str | None = None
+    for_agent: str = ""
 
 
-def news_of_buried(out: Screen, options: Options, path: str, buried: int) -> Iterator[News]:
-    if buried:
-        fact = f"{counted(buried, 'note')} in {path} not within two steps of the loaded index."
+def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[News]:
+    path = report.path
+    reach = report.reach
+    archived = report.archived
+    if archived and was_changed(archived) and archived.listed:
+        fact = f"{os.path.join(path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
+        change = f"buried: {archived.beyond_before} before, {archived.beyond_after} now"
+        yield News(f"{fact}; {change}.", f"{fact}. {POINTER_END}")
+    if reach and reach.beyond and not archived:
+        fact = f"{path} has {counted(reach.beyond, 'note')} buried, not within two steps of the loaded index."
         yield News(
             for_person=f"{fact} To preview a fix: {archive_command(out, options, [path])}",
             for_agent=f"{fact} Search that folder when the index has nothing on a topic.",
         )
-
-
-def news_of_cut(out: Screen, path: str, reach: Reach) -> Iterator[News]:
-    if reach.lines_past_cut:
+    if reach and reach.lines_past_cut:
         fact = f"In {path}, {lines_past_cut_text(reach.lines_past_cut, reach.lines_naming_no_note)}."
         yield News(
-            for_person=f"{fact} To see how much must go: {out.command(['check', path])}",
+            for_person=f"{fact} To see which lines to move: {our_command(out, 'check', argument_for(path))}",
             for_agent=f"{fact} Search that file when its loaded part has nothing on a topic.",
         )
-
-
-def news_of_findings(path: str, findings: Iterable[Finding]) -> Iterator[News]:
-    for finding in findings:
+    for finding in report.findings:
         if finding.private:
             yield News(f"{path}: {finding.code}")
         else:
             yield News(f"{path}: {finding.code}: {finding.message}")
 
 
-def news_of_repair(out: Screen, archived: Archived, after: Reach) -> Iterator[News]:
-    if was_changed(archived) and archived.listed:
-        fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
-        yield News(f"{fact}; buried: {archived.beyond_before} before, {after.beyond} now.", f"{fact}. {POINTER_END}")
-    yield from news_of_cut(out, archived.path, after)
-    yield from news_of_findings(archived.path, archived.findings)
-
-
-def hook_news(out: Screen, options: Options, results: Results) -> Iterator[News]:
-    for archived in results.archived:
-        if options.apply and archived.after:
-            yield from news_of_repair(out, archived, archived.after)
-    for state in results.glances:
-        if state.reach:
-            yield from news_of_buried(out, options, state.path, state.reach.beyond)
-            yield from news_of_cut(out, state.path, state.reach)
-        yield from news_of_findings(state.path, state.findings)
-    for audit in results.audits:
-        yield from news_of_findings(audit.path, audit.findings)
-    if results.unread:
-        yield News(f"{counted(len(set(results.unread)), 'note')} could not be read; `check` names them.")
-    for problem in [*results.errors, *results.warnings]:
-        yield News(problem_text(problem))
-
-
-def print_json(out: Screen, report: dict[str, Any]) -> None:
-    import json
-
-    out.line(json.dumps(report))
-
-
-def print_hook_report(out: Screen, options: Options, results: Results) -> None:
-    news = list(dict.fromkeys(hook_news(out, options, results)))
-    if not news:
-        return
-    report: dict[str, Any] = {"systemMessage": "\n".join(f"memory-reach: {visible(it.for_person)}" for it in news)}
-    context = "\n".join(visible(it.for_agent) for it in news if it.for_agent)
-    if context:
-        report["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}
-    print_json(out, report)
+def hook_json(out: Screen, options: Options, run: Run) -> dict[str, Any]:
+    """Empty if there is nothing to say."""
+    news = [item for report in run.reports for item in news_of_folder(out, options, report)]
+    if run.unread:
+        news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
+    news += [News(problem_text(problem)) for problem in [*run.errors, *run.warnings]]
+    news = list(dict.fromkeys(news))
+    whole: dict[str, Any] = {}
+    if news:
+        whole["systemMessage"] = "\n".join(f"memory-reach: {visible(item.for_person)}" for item in news)
+    if context := "\n".join(visible(item.for_agent) for item in news if item.for_agent):
+        whole["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}
+    return whole
 
 
 # ======================================================================================
@@ -4873,6 +4612,7 @@ def parse_options(argv: Sequence[str]) -> Options:
 
 HOOK_WAIT = 1.0  # seconds to wait for the event on stdin
 MAX_EVENT = 16 * MIB
+PROGRESS_DELAY = 1.0  # seconds
 
 
 def read_event() -> bytes:
@@ -4897,198 +4637,200 @@ def hook_directory() -> str | None:
     """Where the conversation started. The event's `cwd` is second best, since it follows the agent's `cd`."""
     if project := os.environ.get("CLAUDE_PROJECT_DIR"):
         return project
-    with suppress(ReachError, LookupError, TypeError, ValueError):
-        directory = parse_json(decode(read_event()))[0]["cwd"]
-        if isinstance(directory, str) and directory and "\0" not in directory:
-            return to_disk(directory)
+    with suppress(ReachError, LookupError, TypeError):
+        return usable_path(parse_json(decode(read_event()))[0]["cwd"])
     return working_directory()
 
 
-def combine(parts: Iterable[Results]) -> Results:
-    """Join the results, field by field."""
-    fields: list[Any] = [list(chain(*same_field)) for same_field in zip(*parts)]
-    return Results(*fields)
+def report_on(place: Place, options: Options) -> Report:
+    """A failure becomes part of the report, so that one bad folder never stops the others."""
+    try:
+        if options.command == "check":
+            return check_report(place, options)
+        archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
+    except FAILURES as failure:
+        return failure_report(place.path, failure)
+    if options.apply:
+        return Report(place.path, archived=archived, reach=archived.after, findings=archived.findings)
+    return Report(place.path, archived=archived, findings=archived.findings)
 
 
-def failure_results(path: str, failure: BaseException) -> Results:
-    errors = [Problem(path, explain(failure))]
-    if not isinstance(failure, ReachError):
-        return Results(errors=errors)
-    if failure.archived:
-        return Results(errors=errors, archived=[failure.archived])
-    return Results(errors=errors, unread=failure.unread)
+def failure_report(path: str, failure: BaseException) -> Report:
+    if isinstance(failure, ReachError):
+        return Report(path, archived=failure.archived, unread=failure.unread, error=str(failure))
+    return Report(path, error=explain(failure))
 
 
-def check_place(place: Place, options: Options) -> Results:
+def check_report(place: Place, options: Options) -> Report:
     if is_listing(place.path):
         listing = read_listing(place.path)
         prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
-        return Results(listings=[CheckedListing(listing, prefixes)])
+        return Report(place.path, listing=listing, prefixes=prefixes)
+    folder = Folder(place_to_work_on(place, options.unit))
+    if options.hook:
+        reach = None
+        if folder.index is not None:
+            reach = folder.reach(options.unit)
+        findings = blocking_findings(folder)
+        if options.strict:
+            findings = audit_folder(folder, options.unit).findings
+        return Report(place.path, reach=reach, findings=findings, unread=folder.unread)
+    audit = audit_folder(folder, options.unit)
     why = None
     if options.why:
-        audit, why = check_and_trace(place, from_disk(options.why), options.unit)
-    else:
-        audit = check(place, unit=options.unit)
+        why = trace_note(folder, options.why, options.unit)
     prefixes = [match_prefix(prefix, ("/" + name for name in audit.notes)) for prefix in options.prefix]
-    return Results(checked=[Checked(audit, prefixes, why)], unread=audit.unread)
+    return Report(place.path, audit, why, prefixes=prefixes, unread=audit.unread)
 
 
-def archive_place(place: Place, options: Options) -> Results:
-    archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
-    if options.hook:
-        return Results(archived=[archived])
-    warnings = [Problem(place.path, f"{finding.code}: {finding.message}") for finding in archived.findings]
-    return Results(archived=[archived], warnings=warnings)
+def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report]:
+    started = time.monotonic()
+    progress = ""
+    for number, place in enumerate(places, 1):
+        if time.monotonic() - started > PROGRESS_DELAY and Screen(sys.stderr).is_terminal:
+            progress = f"reading folder {number} of {len(places)}"
+            print(progress, end="\r", file=sys.stderr, flush=True)
+        report = report_on(place, options)
+        yield report
+        if options.hook and options.command == "archive" and not report.reach:  # it tells how things stand even so
+            yield report_on(place, options._replace(command="check"))
+    if progress:
+        print(" " * len(progress), end="\r", file=sys.stderr, flush=True)
 
 
-def glance_at_place(place: Place, options: Options) -> Results:
-    state = glance(place, options.unit)
-    return Results(glances=[state], unread=state.unread)
-
-
-def results_of(job: Callable[[Place, Options], Results], place: Place, options: Options) -> Results:
-    """A failure becomes an error in the results, so that one bad folder never stops the others."""
-    try:
-        return job(place, options)
-    except FAILURES as failure:
-        return failure_results(place.path, failure)
-
-
-def visit(place: Place, options: Options) -> Results:
-    results = Results()
-    if options.command == "archive":
-        results = results_of(archive_place, place, options)
-    elif options.strict or not options.hook:
-        results = results_of(check_place, place, options)
-    is_repaired = options.apply and not results.errors
-    if options.hook and not is_repaired:  # a hook tells how things stand, after a refusal too
-        return combine([results, results_of(glance_at_place, place, options)])
-    return results
-
-
-def is_project_without_memory(place: Place) -> bool:
-    """Whether `Finder.named` was given a project's directory, and had no memory folder to put in its place."""
-    return place.project is None and not holds_index(place.path) and holds_any(place.path, *PROJECT_MARKS)
-
-
-def find_places(finder: Finder, options: Options) -> list[Place]:
-    """The folders to work on. Only for a hook is it no error that there is none."""
-    places = [finder.named(argument) for argument in options.folders]
-    if options.hook:
-        places = [place for place in places if not is_project_without_memory(place)]
+def find_places(finder: Finder, options: Options) -> Iterator[Place | Report]:
+    """The folders to work on, and a report for each that is not found. For a hook, no memory is no error."""
+    for argument in options.folders:
+        try:
+            place = finder.named(argument)
+        except FAILURES as failure:
+            yield failure_report(argument, failure)
+            continue
+        is_project_without_memory = not holds_index(place.path) and holds_any(place.path, *PROJECT_MARKS)
+        if not (options.hook and is_project_without_memory):
+            yield place
+    if options.folders and not options.all:
+        return
     directory = working_directory()
-    if options.all or not options.folders:
-        if options.hook:
-            directory = hook_directory()
-        places += finder.search(directory, everywhere=options.all)
     if options.hook:
-        return [place._replace(discovered=True) for place in distinct(places)]
-    if places:
-        return distinct(places)
+        directory = hook_directory()
+    found = finder.search(directory, everywhere=options.all)
+    yield from found
+    if found or options.hook or options.folders:
+        return
     if options.all or directory is None:
         raise ReachError(f"no memory folder found in {finder.searched()}; name one, or set CLAUDE_CONFIG_DIR")
     missing = finder.current(directory)
     raise ReachError(f"no memory for {missing.project} yet: looked for {missing.path}; name a folder, or use --all")
 
 
-def visit_all(options: Options) -> Results:
+def visit_all(options: Options) -> Run:
     finder = Finder()
+    places = []
+    reports = []
     try:
-        places = find_places(finder, options)
+        for found in find_places(finder, options):
+            if isinstance(found, Report):
+                reports.append(found)
+            else:
+                places.append(found._replace(discovered=found.discovered or options.hook))
     except FAILURES as failure:
-        return failure_results("", failure)._replace(warnings=finder.warnings)
-    parts = [Results(warnings=finder.warnings)]
-    progress = Progress()
-    with progress.shown():
-        for number, place in enumerate(places, 1):
-            progress.text = f"reading folder {number} of {len(places)}"
-            parts.append(visit(place, options))
-    return combine(parts)
+        reports.append(failure_report("", failure))
+    reports += report_on_each(distinct(places), options)
+    warnings = finder.warnings
+    if not options.hook:
+        for report in reports:
+            warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
+    return Run(reports, warnings)
 
 
-def drifts_since(baseline: dict[str, Snapshot], options: Options, results: Results) -> list[Drift]:
-    now = {}
-    for audit in results.audits:
-        now[os.path.realpath(audit.path)] = folder_snapshot(audit.notes, audit.buried)
-    for checked in results.listings:
-        now[os.path.realpath(checked.listing.path)] = listing_snapshot(checked.listing.memories)
-    is_one_against_one = len(baseline) == 1 and len(now) == 1
-    if is_one_against_one and not options.all and not results.errors:  # a copy, a move, or a later listing
-        baseline = dict(zip(now, baseline.values()))
-    return compare(baseline, now)
-
-
-def gather(options: Options) -> Results:
+def gather(options: Options) -> Run:
     if not options.baseline:
         return visit_all(options)
-    results = Results()
+    run = Run([])
     try:
         baseline = read_baseline(options.baseline)
-        results = visit_all(options)
-        return results._replace(drifts=drifts_since(baseline, options, results))
+        run = visit_all(options)
+        now = {os.path.realpath(audit.path): snapshot("folder", audit.notes, audit.buried) for audit in run.audits}
+        for listing in filter(None, (report.listing for report in run.reports)):
+            now[os.path.realpath(listing.path)] = snapshot("listing", listing.memories)
+        is_one_against_one = len(baseline) == 1 and len(now) == 1
+        if is_one_against_one and not options.all and not run.errors:  # a copy, a move, or a later listing
+            baseline = dict(zip(now, baseline.values()))
+        return run._replace(drifts=compare(baseline, now))
     except FAILURES as failure:
-        return combine([results, failure_results(options.baseline, failure)])
+        return run._replace(reports=[*run.reports, failure_report(options.baseline, failure)])
 
 
-def exit_code(options: Options, results: Results) -> int:
-    if results.errors or results.unread:
+def exit_code(options: Options, run: Run) -> int:
+    if run.errors or run.unread:
         return 2
     if options.baseline:
-        has_failed = any(drift.is_worse for drift in results.drifts)
+        has_failed = any(drift.is_worse for drift in run.drifts)
     else:
-        has_failed = any(audit.buried for audit in results.audits)
-    has_findings = any(audit.findings for audit in results.audits)
+        has_failed = any(audit.buried for audit in run.audits)
+    has_findings = any(audit.findings for audit in run.audits)
     lacks_slash = not all(prefix.endswith("/") for prefix in options.prefix)
     if has_failed or (options.strict and has_findings) or lacks_slash:
         return 1
     return 0
 
 
-def print_report(options: Options, results: Results) -> None:
+def print_report(options: Options, run: Run) -> None:
     out = Screen(sys.stdout, options.show)
-    if options.hook:
-        print_hook_report(out, options, results)
-    elif options.json:
-        print_json(out, report_json(results))
+    if options.hook or options.json:
+        import json
+
+        if options.json:
+            out.line(json.dumps(run_json(run)))
+        elif news := hook_json(out, options, run):
+            out.line(json.dumps(news))
     elif options.command == "check":
-        print_check_report(out, options, results)
+        print_check_report(out, options, run)
     else:
-        print_archive_report(out, options, results)
+        print_archive_report(out, options, run)
     if sys.stdout is not None:
         sys.stdout.flush()
 
 
-def is_closed_pipe(error: BaseException) -> bool:
-    if sys.platform == "win32" and isinstance(error, OSError) and error.errno == errno.EINVAL:
-        return True
-    return isinstance(error, BrokenPipeError)
+def abandon(stream: TextIO) -> None:
+    """Close a stream that cannot be written, or Python would try again on exit and change the exit code."""
+    with suppress(OSError):
+        stream.close()
 
 
-def run(argv: Sequence[str]) -> int:
+def print_to_stderr(lines: Iterable[str]) -> None:
+    """If stderr cannot be written there is nobody left to tell, and the exit code must still be right."""
+    try:
+        for line in lines:
+            Screen(sys.stderr).line(f"memory-reach: {line}")
+    except (OSError, ValueError):
+        abandon(sys.stderr)
+
+
+def run_command(argv: Sequence[str]) -> int:
     try:
         options = parse_options(argv)
     except ReachError as misuse:
         options = Options(json="--json" in argv)
-        results = failure_results("", misuse)
+        run = Run([failure_report("", misuse)])
     else:
-        results = gather(options)
-    if options.hook:
-        try:
-            print_report(options, results)
-        except OSError:
-            abandon(sys.stdout)
-        return 0  # the client ignores the output of a hook that fails
-
-    code = exit_code(options, results)
-    errors = error_lines(results, options.show)
-    print_to_stderr(f"memory-reach: warning: {problem_text(warning)}" for warning in results.warnings)
+        run = gather(options)
+    code = exit_code(options, run)
+    errors = [problem_text(problem) for problem in run.unread[: options.show] + run.errors]
+    if len(run.unread) > options.show:
+        errors.append(f"{counted(len(run.unread), 'note')} could not be read; --show N names them")
+    if not options.hook:
+        print_to_stderr(f"warning: {problem_text(warning)}" for warning in run.warnings)
     try:
-        print_report(options, results)
-    except (OSError, MemoryError) as failure:
+        print_report(options, run)
+    except OSError as failure:
         abandon(sys.stdout)
         code = 2
-        if not is_closed_pipe(failure):
-            errors.append(f"memory-reach: the report could not be printed: {cause_of(failure)}")
+        if failure.errno not in (errno.EPIPE, errno.EINVAL):  # a closed pipe, which is EINVAL on Windows
+            errors.append(f"the report could not be printed: {cause_of(failure)}")
+    if options.hook:
+        return 0  # the client ignores the output of a hook that fails
     print_to_stderr(errors)
     return code
 
@@ -5107,9 +4849,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
         use_utf8_on_windows()
     try:
-        return run(argv)
+        return run_command(argv)
     except KeyboardInterrupt:
-        print_to_stderr(["memory-reach: interrupted; every file is whole, so run again to finish"])
+        print_to_stderr(["interrupted; every file is whole, so run again to finish"])
         return 130
 
 

@@ -1352,6 +1352,21 @@ class ApplyAndUndo(Case):
         self.assertIn("Undone: 3 notes buried again", self.cli("archive", "--all", "--undo", "--apply").out)
         self.assertTrue(self.cli("archive", "--all", "--apply").out.endswith(" archive --all --undo --apply\n"))
 
+    def test_undo_is_offered_only_by_the_run_that_made_the_archive(self):
+        for files in ONE_BURIED, {**ONE_BURIED, ARCHIVE: "mine"}:
+            folder = self.folder(files)
+            self.assertIn("To undo it", self.cli("archive", folder, "--apply", "--force", code=0).out)
+            told = self.cli("archive", write(folder, {"new.md": ""}), "--apply", code=0).out
+            self.assertTrue(told.endswith("Brought back 1 note.\n"), told)
+
+    def test_notes_that_nothing_loads_are_not_said_to_be_brought_back(self):
+        write(self.memory_of(self.home), ONE_BURIED)
+        write(self.memory_of(self.home / "gone"), {**ONE_BURIED, "more.md": ""})
+        told = self.cli("archive", "--all", "--apply", code=0).out
+        self.assertIn("Brought back 1 note.", told)
+        self.assertIn("Nothing loads this folder", told)
+        self.assertIn("0 buried (0%); 3 notes never loaded", self.cli("check", "--all", code=0).out)
+
     def test_a_full_index_is_told_though_nothing_is_buried(self):
         folder = self.folder(with_notes(entries(201) + filler(3)))
         news = "the load cut drops 5 lines of MEMORY.md (3 name no note"
@@ -2547,15 +2562,14 @@ class Reports(Case):
         for args in ["check"], ["archive"], ["archive", "--apply"]:
             for folders in [folder], [folder, self.folder(HEALTHY)]:
                 told = self.cli(*args, *folders, "--show", 0)
-                self.assertIn(str(folder), told.out)
+                self.assertRegex(told.out, "buried|nothing to do")
                 self.assertNotIn("secret", told.out + told.err)
 
     def test_notes_named_only_past_the_cut_are_told_apart(self):
         folder = self.folder({**with_notes(entries(201)), "lost.md": ""})
         lists = r"named only past the cut.*: 1\n    n201.md\n  buried, with no route: 1\n    lost.md\n"
         self.assertRegex(self.cli("check", folder).out, lists)
-        in_short = "  buried, 1 of them named only past the cut [cut]: lost.md, n201.md [cut]\n"
-        self.assertIn(in_short, self.cli("check", folder, self.folder(HEALTHY)).out)
+        self.assertIn("  buried: lost.md, n201.md\n", self.cli("check", folder, self.folder(HEALTHY)).out)
 
     def test_notes_that_are_too_deep_are_listed_nearest_first(self):
         chain = {INDEX: "e.md", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
@@ -2566,7 +2580,7 @@ class Reports(Case):
     def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
         write(self.memory_of(self.home), {"a.md": ""})
         told = self.cli("check", "--all", self.root / "typo", code=2).out
-        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 unread\n")
+        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~.*memory\nTotal: 1 folder, .*; 1 unread\n")
 
     def test_the_next_command_keeps_the_flags_and_calls_the_program_as_it_was_called(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
@@ -2588,25 +2602,19 @@ class Reports(Case):
         self.assertRegex(self.on_terminal("check", folder), r"\A\x1b\[1m")
         os.environ["NO_COLOR"] = "1"
         self.assertNotIn("\x1b", self.on_terminal("check", folder))
-        real = memory_reach.audit_folder
-
-        def slow_audit(*args):
-            time.sleep(0.5)
-            return real(*args)
-
-        with mock.patch.multiple(memory_reach, PROGRESS_DELAY=0.01, audit_folder=slow_audit):
+        with mock.patch.object(memory_reach, "PROGRESS_DELAY", -1):
             self.assertIn("reading folder 1 of 1", self.on_terminal("check", folder))
             self.assertEqual(self.cli("check", folder).err, "")
 
     def test_a_terminal_gets_our_prose_wrapped_but_no_path_command_or_summary_line(self):
         os.environ["NO_COLOR"] = "1"
-        name = "a note with a name that is longer than the screen.md"
+        name = "a-name-that-is-never-broken-at-a-hyphen.md"
         folder = self.folder({INDEX: f"<!-- {name} -->\n" + filler(210), name: ""}, "a long name " * 4 + "x")
         piped = self.cli("check", folder).out
         shown = self.on_terminal("check", folder, columns=56)
         self.assertEqual(shown.split(), piped.split())
         too_wide = [line for line in shown.splitlines() if len(line) > 56 and "·" not in line and "█" not in line]
-        self.assertEqual(too_wide, [*piped.splitlines()[:4], f"    `{name}`", piped.splitlines()[-1]])
+        self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-1]])
 
     def test_the_next_commands_can_be_pasted(self):
         names = ["it's $HOME `x`", "設計 (1) & more"]
@@ -2637,21 +2645,41 @@ class Reports(Case):
         self.assertLessEqual(len(lines), 14 * 40)
         self.assertNotIn("no route ", "\n".join(lines))
 
-        table_start = lines.index(next(line for line in lines if line.startswith("buried  notes")))
-        screen = lines[table_start:]
-        self.assertLessEqual(sum(1 + (len(line) - 1) // 80 for line in screen if line) + 1, 23)
-        rows = [re.split(" {2,}", line.strip()) for line in screen]
-        self.assertEqual(rows[1], ["100", "300", "index too long", os.path.join("~", "code", "p37")])
-        self.assertEqual(rows[2], ["38", "38", "notes not indexed, dead links", os.path.join("~", "code", "p38")])
-        self.assertRegex("\n".join(screen), r" 0 +1  project not found .*renamed\n")
-        self.assertIn("Total: 40 folders, 784 notes, 570 buried (73%) in 26 folders", screen)
-        self.assertRegex("\n".join(screen), r"how much must go:\n.* check \S*code.p37")
-        self.assertTrue(screen[-1].endswith("archive --all"))
+        table = "\n".join(lines).partition("\nburied  notes")[2].partition("\nTotal")[0]
+        rows = [re.split(" {2,}", line.strip()) for line in table.splitlines()[1:]]
+        self.assertEqual(len(rows), 27)
+        self.assertEqual(rows[-1], ["100", "300", "index too long", os.path.join("~", "code", "p37")])
+        self.assertEqual(rows[-2], ["38", "38", "notes not indexed, dead links", os.path.join("~", "code", "p38")])
+        for row in rows:
+            self.assertEqual(self.audit(row[-1])["counts"]["notes"], int(row[1]))
+        total = "Total: 40 folders, 784 notes, 570 buried (73%) in 26 folders; 1 note never loaded, in 1 folder"
+        self.assertIn(f"{total}; 13 healthy", lines)
+        self.assertRegex(lines[-3], r" check \S*code.p37")
+        self.assertTrue(lines[-1].endswith("archive --all"))
+
+    def test_a_cut_index_is_worse_than_dead_links_and_a_folder_that_never_loads_counts_whole(self):
+        folders = [self.folder({INDEX: filler(600)}), self.folder({INDEX: "- [t](gone.md)\n" * 2})]
+        folders.insert(1, write(self.memory_of(self.home / "gone"), with_notes(entries(50))))
+        told = self.cli("check", *folders, code=0).out
+        self.assertRegex(told, r"\n.*dead links .*\n.*project not found .*\n.*index too long .*\nTotal")
+
+    def test_with_nothing_wrong_there_is_no_table(self):
+        told = self.cli("check", self.folder(HEALTHY), self.folder(HEALTHY), code=0).out
+        self.assertNotIn("what is wrong", told)
+        self.assertEqual(told.split("\n")[-3], "Total: 2 folders, 2 notes, 0 buried (0%); 2 healthy. Nothing is wrong.")
+
+    def test_archive_shows_the_folders_with_work_and_the_pointer_once(self):
+        idle = self.folder(HEALTHY)
+        told = self.cli("archive", self.folder(ONE_BURIED), idle, self.folder(ONE_BURIED), code=0).out
+        self.assertEqual((told.count("planned: create"), told.count(POINTER)), (2, 1))
+        self.assertNotIn(str(idle), told)
+        self.assertIn("Total: 3 folders, 1 with nothing to do", told)
 
     def test_why(self):
         index = "---\nfront.md\n---\n<!-- noted.md -->\n- a.md\n" + filler(199) + "late.md"
         notes = dict.fromkeys(["c.md", "front.md", "noted.md", "late.md", "friend.md", "x/twin.md", "y/twin.md"], "")
         folder = self.folder({INDEX: index, "a.md": "\n[[b]]", "b.md": "c.md", "alone.md": "\n\nfriend.md", **notes})
+        append(folder / "a.md", " twin.md")
         for note, answer in {
             "c": "step 3, so it is buried:\n    MEMORY.md:5 names a.md\n    a.md:2 names b.md\n    b.md:1 names c.md",
             str(folder / "a.md"): "step 1, in reach",
@@ -2660,6 +2688,7 @@ class Reports(Case):
             "front.md": "MEMORY.md:2, in frontmatter",
             "friend.md": "alone.md:3, by a file that has no route",
             "alone.md": "nothing names it",
+            "y/twin.md": "a.md:2, by a name that fits another note too",
         }.items():
             self.assertIn(answer, self.cli("check", folder, "--why", note, code=1).out)
         self.assertEqual(self.audit(folder, "--why", "b.md")["why"]["mentions"][1]["line"], 2)
@@ -2735,7 +2764,7 @@ class Baselines(Case):
             "[]": "not a report",
             '{"schema": 2}': "unknown schema 2",
             '{"schema": 1, "folders": [{"path": "x"}]}': "notes",
-            '{"schema": 1, "folders": [{"path": "\\u0000", "notes": {}}]}': "NUL",
+            '{"schema": 1, "folders": [{"path": "\\u0000", "notes": {}}]}': "not a path",
             '{"schema": 1, "folders": [{"path": "x", "notes": {"a": {"steps": "1"}}}]}': "not a whole",
             '{"schema": 1, "folders": [], "listings": [{"path": "x", "memories": []}]}': "baseline of a listing",
         }.items():
@@ -2862,6 +2891,9 @@ class Hooks(Case):
         for stdin in "", "{oops", "[]", "7", '{"cwd": 7}', '{"cwd": null}', '{"cwd": "\\u0000"}', b"\xff\xfe\xfd":
             self.assertIn(str(memory), self.hook("check", stdin=stdin)["systemMessage"])
 
+    def test_half_a_surrogate_pair_in_the_event_is_no_failure(self):
+        self.assertEqual(self.process("check", "--hook", stdin=rb'{"cwd": "/a\ud800"}'), (0, "", ""))
+
     def test_a_stdin_that_never_ends_does_not_block(self):
         write(self.memory_of(self.home), ONE_BURIED)
         command = [sys.executable, TOOL, "check", "--hook"]
@@ -2982,6 +3014,8 @@ class Library(Case):
         for reason, call in [
             ("no such folder", lambda: memory_reach.check(folder / "typo")),
             ("not a path", lambda: memory_reach.check("")),
+            ("not a path", lambda: memory_reach.find_folders("a\0b")),
+            ("not a path", lambda: memory_reach.find_folders("a\0b", everywhere=True)),
             ("not 'words'", lambda: memory_reach.check(folder, unit="words")),
             ("--force", lambda: memory_reach.archive(folder, apply=True)),
         ]:
@@ -3011,7 +3045,9 @@ PURE_MODULES = {
     "itertools",
     "json",
     "re",
+    "shlex",
     "stat",
+    "textwrap",
     "typing",
     "unicodedata",
     "urllib.parse",
@@ -3021,8 +3057,8 @@ ALLOWED_ANYWHERE = {
     "io": {"BytesIO", "TextIOWrapper"},
     "os": {"DirEntry", "PathLike", "environ", "fsdecode", "fsencode", "fspath", "name", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
-    | {"get_exec_path", "get_terminal_size"},
-    "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normcase", "normpath", "relpath"}
+    | {"curdir", "get_exec_path"},
+    "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normpath", "relpath"}
     | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samefile", "samestat", "split"},
     "posixpath": {"dirname", "join", "normpath"},
     "sys": {"executable", "getfilesystemencodeerrors", "getfilesystemencoding", "maxsize", "platform", "version_info"},
@@ -3040,8 +3076,9 @@ ALLOWED_BY_SECTION = {
         "shutil": {"copystat"},
         "signal": {"SIGURG"},
     },
-    "Reports": {"builtins": {"print"}, "sys": {"argv", "stderr"}, "threading": {"Event", "Thread"}},
+    "Reports": {"shutil": {"get_terminal_size"}, "sys": {"argv"}},
     "Command line": {
+        "builtins": {"print"},
         "argparse": {"ArgumentParser", "RawDescriptionHelpFormatter"},
         "sys": {"argv", "exit", "stderr", "stdin", "stdout"},
         "threading": {"Thread"},
