@@ -58,7 +58,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache, partial
 from io import BytesIO, TextIOWrapper
 from itertools import dropwhile, islice
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
@@ -94,6 +94,7 @@ MAX_LINES = 200  # the client loads this many lines of the index,
 MAX_SIZE = 25_000  # and this many UTF-16 units, documented as bytes,
 MAX_INDEX = 4 * MIB  # and nothing at all of a project's index that is larger than this
 NEAR_CUT = 0.9  # the share of either limit at which to warn
+ROOMY = 0.7  # the share of both limits to which advice brings an index back
 REACH = 2  # a note more steps away than this is buried
 ONE_READ = 60_000  # bytes; an estimate of the 25,000 tokens that one Read call returns
 
@@ -339,7 +340,8 @@ def audit_folder(folder: Folder, unit: Unit) -> Audit:
         *cut_findings(folder, load, unit),
         *hidden_findings(folder, load),
         *link_findings(folder, load),
-        *file_findings(folder, at_step_one),
+        *long_file_findings(folder, at_step_one),
+        *file_findings(folder),
         *archive_findings(folder, at_step_one, unit),
     ]
     return Audit(
@@ -358,7 +360,7 @@ def audit_folder(folder: Folder, unit: Unit) -> Audit:
     )
 
 
-def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
+def load_index(data: bytes, unit: Unit, subagent: bool, share: float = 1) -> Load:
     """Drop frontmatter and comments, trim, and cut. A subagent's index is only trimmed and cut."""
     codec = codec_of(data)
     pieces: list[tuple[Zone, str]] = []
@@ -375,7 +377,7 @@ def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
     measured = untrimmed.strip(BLANKS)
     loaded = ""
     if not file_excess:
-        loaded = cut(measured, unit, codec)
+        loaded = cut(measured, unit, codec, share)
     lost = measured[len(loaded) :].removeprefix("\n")
 
     room = len(untrimmed)
@@ -390,13 +392,13 @@ def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
     return Load(number_parts(pieces, room, codec), loaded, size, file_excess)
 
 
-def cut(text: str, unit: Unit, codec: str) -> str:
-    """The whole lines that fit both limits or, if the first line alone is over, its start."""
-    lines = "\n".join(text.split("\n", MAX_LINES)[:MAX_LINES])
-    room = MAX_SIZE
+def cut(text: str, unit: Unit, codec: str, share: float) -> str:
+    """The whole lines that fit this share of both limits or, if the first line alone is over, its start."""
+    lines = "\n".join(text.split("\n", MAX_LINES)[: round(share * MAX_LINES)])
+    room = round(share * MAX_SIZE)
     if unit == "chars" and codec == "utf-8":
         codec = "utf-16-le"
-        room = 2 * MAX_SIZE
+        room *= 2
     fitting = lines.encode(codec)[:room].decode(codec, "ignore")
     if fitting == lines:
         return lines
@@ -1276,6 +1278,14 @@ def expand_home(path: str) -> str:
     if path.startswith(("~/", "~\\")):
         return os.path.join(os.path.expanduser("~"), path[2:].lstrip("/"))
     return path
+
+
+def usable_path(path: str) -> str:
+    """Refuse text that no path can hold, such as a NUL or half a surrogate pair."""
+    with suppress(UnicodeError):
+        if path and b"\0" not in os.fsencode(path):
+            return path
+    raise ReachError(f"{path!r:.200} is not a path; give a memory folder")
 
 
 def parent_name(path: str) -> str:
@@ -2396,7 +2406,6 @@ def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> I
 
 
 LONGEST_LINES = 3  # how many of them `past-cut` names
-RETIRE_ADVICE = "retire old notes by moving them into a dot-folder such as .retired/"
 
 
 def lost_lines_remark(count: int) -> str:
@@ -2448,39 +2457,31 @@ def encoding_findings(folder: Folder) -> Iterator[Finding]:
         yield Finding("encoding", name, line, message, private=True)
 
 
-def what_must_go(load: Load, unit: Unit) -> str:
-    if load.file_excess:
-        return f"{load.file_excess:,} bytes to get under the {MAX_INDEX // MIB} MiB limit on the whole file"
-    excesses = []
-    if load.size.lines > MAX_LINES:
-        excesses.append(f"{counted(load.size.lines - MAX_LINES, 'line')} for the {MAX_LINES}-line limit")
-    if load.size.size_in(unit) > MAX_SIZE:
-        excesses.append(f"{load.size.size_in(unit) - MAX_SIZE:,} {unit} for the size limit")
-    return " and ".join(excesses)
-
-
-def past_cut_message(folder: Folder, load: Load, unit: Unit) -> str:
-    message = f"{counted(load.size.lines_past_cut, 'line')} from here on cannot load"
-    message += lost_lines_remark(folder.reach_with(load, None).lines_naming_no_note)
-    message += f"; shorten the index by {what_must_go(load, unit)}"
-    if load.size.size_in(unit) > MAX_SIZE:
-        sizes: Counter[int] = Counter()
-        for line in load.lines_in(*BODY):
-            sizes[line.line] += size_of(line.text, unit, "utf-8")
-        longest = [f"{number} ({size:,} {unit})" for number, size in sizes.most_common(LONGEST_LINES)]
-        message += f"; longest lines: {', '.join(longest)}"
-    return message
+def cut_advice(folder: Folder, load: Load, unit: Unit) -> str:
+    """It deletes nothing, and leaves room for the link, our pointer and new entries."""
+    line = 1  # of a file that is too large, even the part that is dropped must go
+    if not load.file_excess:
+        line = load_index(folder.index or b"", unit, folder.subagent, ROOMY).first_line_past_cut()
+    move = f"move line {line} and all below it into a new note"
+    return f"{move}, link that from the index, and run `archive --apply` on this folder"
 
 
 def cut_findings(folder: Folder, load: Load, unit: Unit) -> Iterator[Finding]:
     lines = load.size.lines
     size = load.size.size_in(unit)
     if load.size.lines_past_cut:
-        first = next(part.line for part in load.parts if part.zone == "past-cut")
-        yield Finding("past-cut", INDEX, first, past_cut_message(folder, load, unit))
+        message = f"{counted(load.size.lines_past_cut, 'line')} from here on cannot load"
+        message += lost_lines_remark(folder.reach_with(load, None).lines_naming_no_note)
+        if load.file_excess:
+            message += f", as the file is over {MAX_INDEX // MIB} MiB"
+        elif size > MAX_SIZE:
+            sizes = Counter({line.line: size_of(line.text, unit, "utf-8") for line in load.lines_in(*BODY)})
+            longest = [f"{number} ({length:,} {unit})" for number, length in sizes.most_common(LONGEST_LINES)]
+            message += f"; longest lines: {', '.join(longest)}"
+        yield Finding("past-cut", INDEX, load.first_line_past_cut(), f"{message}; {cut_advice(folder, load, unit)}")
     elif lines >= NEAR_CUT * MAX_LINES or size >= NEAR_CUT * MAX_SIZE:
         room = f"{counted(MAX_LINES - lines, 'line')} and {MAX_SIZE - size:,} {unit}"
-        yield Finding("near-cut", INDEX, None, f"room for only {room} more; shorten the index soon")
+        yield Finding("near-cut", INDEX, None, f"room for only {room} more; {cut_advice(folder, load, unit)}")
 
 
 def hidden_findings(folder: Folder, load: Load) -> Iterator[Finding]:
@@ -2498,19 +2499,28 @@ def hidden_findings(folder: Folder, load: Load) -> Iterator[Finding]:
             yield Finding("hidden-entry", INDEX, line.line, message, private=True)
 
 
-def file_findings(folder: Folder, at_step_one: Collection[str]) -> Iterator[Finding]:
-    too_long = f"bytes is too long for one read (an estimated {ONE_READ:,})"
+def long_file_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]:
+    """The notes that bring another within reach only by what one read of them does not show."""
+    long_notes = [name for name, size in folder.sizes.items() if size > ONE_READ and name in at_step_one]
+    if not long_notes:
+        return
+    in_sight = set(at_step_one)
+    for _, name in folder.links_from(list(at_step_one.difference(long_notes)), folder.archive, known=()):
+        in_sight.add(name)
+    for note in long_notes:
+        in_sight |= folder.named_in_file(folder.read(note)[:ONE_READ], note)
+    for note in long_notes:
+        if late := folder.links(note) - in_sight - {ARCHIVE}:
+            fact = f"it names {counted(len(late), 'note')} only past one read (an estimated {ONE_READ:,} bytes)"
+            advice = "run `archive --apply` on this folder, by name and not with --all"
+            yield Finding("long-file", note, None, f"{fact}; {advice}", private=True)
+
+
+def file_findings(folder: Folder) -> Iterator[Finding]:
     for name, size in folder.sizes.items():
-        if size > ONE_READ and name in at_step_one and folder.links(name):
-            message = f"{size:,} {too_long}, so the notes that it names late may be missed; split it or {RETIRE_ADVICE}"
-            yield Finding("long-file", name, None, message, private=True)
         if size > MAX_SCAN:
             message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
             yield Finding("partly-scanned", name, None, message, private=True)
-    archive_size = len(folder.archive or b"")
-    if archive_size > ONE_READ and ARCHIVE in at_step_one:
-        message = f"{archive_size:,} {too_long}, so the agent must search it; to shorten it, {RETIRE_ADVICE}"
-        yield Finding("long-file", ARCHIVE, None, message)
     for name in folder.tree.conflict_copies:
         message = "a sync-conflict copy, not counted as a note; merge it into the original and delete it"
         yield Finding("conflict-copy", name, None, message, private=True)
@@ -2642,6 +2652,9 @@ class Load(NamedTuple):
 
     def lines_in(self, *zones: Zone) -> list[Part]:
         return numbered_lines(part for part in self.parts if part.zone in zones)
+
+    def first_line_past_cut(self) -> int:
+        return next(part.line for part in self.parts if part.zone == "past-cut")
 
 
 def numbered_lines(parts: Iterable[Part]) -> list[Part]:
@@ -2866,6 +2879,7 @@ def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> l
 
 
 MAX_SLUG = 200  # past this the client cuts a slug and adds a hash
+UNKNOWN_HASH = "HASH"
 
 
 class Project(NamedTuple):
@@ -2879,21 +2893,6 @@ class Project(NamedTuple):
     def possible_starts(self) -> list[str]:
         """Each may have settings of its own."""
         return list(dict.fromkeys([self.start, self.checkout, self.root]))
-
-
-class Matches(NamedTuple):
-    """The directories that have one slug."""
-
-    directories: list[str]
-    certain: bool  # false if there may be others, or if these may not be the ones
-
-
-def usable_path(path: str) -> str:
-    """Refuse text that no path can hold, such as a NUL or half a surrogate pair."""
-    with suppress(UnicodeError):
-        if path and b"\0" not in os.fsencode(path):
-            return path
-    raise ReachError(f"{path!r:.200} is not a path; give a memory folder")
 
 
 def path_in(file: str) -> str | None:
@@ -2930,24 +2929,21 @@ def locate_project(directory: str) -> Project:
 
 def slug_of(path: str) -> str:
     """Each UTF-16 unit that is no ASCII letter or digit becomes a `-`."""
+    return older_slug_of(path).replace("_", "-")
+
+
+def older_slug_of(path: str) -> str:
+    """By several reports, some clients kept `_`."""
     units = re.sub(r"[\U00010000-\U0010ffff]", "--", path)  # these take two units
-    return re.sub("[^A-Za-z0-9]", "-", units)
+    return re.sub("[^A-Za-z0-9_]", "-", units)
 
 
-def slugs_of(path: str) -> list[str]:
-    """The slugs that a path may have, the likelier first. The macOS client is reported to put it in NFC."""
+def unicode_forms(path: str) -> list[str]:
+    """The forms that the client may make a slug of, the likelier first. On macOS it is reported to use NFC."""
     forms = [from_disk(path), nfc(from_disk(path))]
     if sys.platform == "darwin":
         forms.reverse()
-    return list(dict.fromkeys(map(slug_of, forms)))
-
-
-def root_spellings(project: Project, directory: str) -> list[str]:
-    """The Windows client is reported to keep a mapped drive's letter, which `realpath` replaces."""
-    spellings = [project.root]
-    if sys.platform == "win32":
-        spellings += [path for path in upwards(os.path.abspath(directory)) if os.path.realpath(path) == project.root]
-    return spellings
+    return forms
 
 
 def comparable(slug: str) -> str:
@@ -2957,104 +2953,77 @@ def comparable(slug: str) -> str:
     return slug
 
 
-def fitting_names(names_by_slug: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[tuple[str, str]]:
-    """Each name with which the rest of a slug may go on, and what then remains of it."""
-    for dash in re.finditer("-", rest):
-        remainder = rest[dash.end() :]
-        if remainder or was_cut:
-            for name in names_by_slug.get(rest[: dash.start()], []):
-                yield name, remainder
-    last_slugs = [rest]
-    if was_cut:
-        last_slugs = [slug for slug in names_by_slug if slug.startswith(rest)]
-    for slug in last_slugs:
-        for name in names_by_slug.get(slug, []):
-            yield name, ""
+def every_slug_of(path: str) -> set[str]:
+    return {comparable(spell(form)) for form in unicode_forms(path) for spell in (slug_of, older_slug_of)}
 
 
-class SlugSearch:
-    """Finds the directories that have a slug. Slugs collide, so one can only be matched, never decoded."""
+def slugs_in(directory: str) -> list[tuple[str, str]]:
+    """Each slug of each name in a directory, with that name."""
+    with suppress(FileNotFoundError):  # a drive that this machine lacks
+        return [(slug, name) for name in os.listdir(directory) for slug in every_slug_of(name)]
+    return []
 
-    def __init__(self) -> None:
-        self._listings: dict[str, dict[str, list[str]] | None] = {}
 
-    def find(self, slug: str) -> Matches:
-        start = re.fullmatch(r"(?:(?P<drive>[A-Za-z])-)?-[-A-Za-z0-9]*", slug)
-        if not start:
-            return Matches([], certain=False)
-        on_windows = sys.platform == "win32"
-        if on_windows and slug.startswith("--"):  # a network share, and we ask no other machine
-            return Matches([], certain=False)
-        if on_windows != bool(start["drive"]):  # made on another kind of machine
-            return Matches([], certain=True)
-        top = "/"
-        if on_windows:
-            top = start["drive"].upper() + ":\\"
-        return self._walk_down(top, comparable(slug[len(top) : MAX_SLUG]), was_cut=len(slug) > MAX_SLUG)
+def directories_with(slug: str, list_slugs: Callable[[str], list[tuple[str, str]]]) -> tuple[list[str], bool]:
+    """The directories that have this slug, and whether it is certain that these are the ones.
 
-    def _walk_down(self, top: str, slug: str, was_cut: bool) -> Matches:
-        """Enter only the directories whose own slug continues this one."""
-        found = []
-        certain = True
-        pending = [(top, slug)]
-        visited = set()  # symlinks can lead to one directory in countless ways
-        while pending:
-            directory, rest = pending.pop()
-            if not rest:
-                found.append(directory)
-                continue
-            listing = self._names_by_slug(directory)
-            if listing is None:
-                certain = False
-                continue
-            for name, remainder in fitting_names(listing, rest, was_cut):
-                path = os.path.join(directory, name)
-                step = (os.path.realpath(path), remainder)
-                if step not in visited and may_be(stat.S_IFDIR, path):
-                    visited.add(step)
-                    pending.append((path, remainder))
-        if was_cut and found:  # the project may lie anywhere below
+    Slugs collide, so one cannot be decoded. Walk down instead, into each directory whose own slug continues it.
+    """
+    start = re.fullmatch(r"(?:(?P<drive>[A-Za-z])-)?-[-\w]*", slug, re.ASCII)
+    on_windows = sys.platform == "win32"
+    if not start or (on_windows and slug.startswith("--")):  # no slug, or a share: we ask no other machine
+        return [], False
+    if on_windows != bool(start["drive"]):  # made on another kind of machine
+        return [], True
+    top = "/"
+    if on_windows:
+        top = start["drive"].upper() + ":\\"
+    was_cut = len(slug) > MAX_SLUG
+    pending = [(top, comparable(slug[len(top) : MAX_SLUG]))]
+    visited = set()  # symlinks can lead to one directory in countless ways
+    found = []
+    certain = True
+    while pending:
+        directory, rest = pending.pop()
+        step = (os.path.realpath(directory), rest)
+        if step in visited or not may_be(stat.S_IFDIR, directory):
+            continue
+        visited.add(step)
+        if not rest:
+            found.append(directory)
+            continue
+        try:
+            for own_slug, name in list_slugs(directory):
+                goes_on = rest.startswith(own_slug + "-") and rest != own_slug + "-"
+                if goes_on or rest == own_slug or (was_cut and (own_slug + "-").startswith(rest)):
+                    pending.append((os.path.join(directory, name), rest[len(own_slug) + 1 :]))
+        except OSError:
             certain = False
-        return Matches(sorted(found), certain)
-
-    def _names_by_slug(self, directory: str) -> dict[str, list[str]] | None:
-        """None if the directory cannot be listed. Most slugs start alike, so listings are kept."""
-        if directory not in self._listings:
-            listing: dict[str, list[str]] = {}
-            self._listings[directory] = listing
-            try:
-                for name in os.listdir(directory):
-                    for slug in slugs_of(name):
-                        listing.setdefault(comparable(slug), []).append(name)
-            except FileNotFoundError:
-                pass  # a drive that this machine lacks
-            except OSError:
-                self._listings[directory] = None
-        return self._listings[directory]
+    return sorted(found), certain and not (was_cut and found)  # a cut slug's project may lie anywhere below
 
 
 # ======================================================================================
 # The client's ways, part 3: settings
 # ======================================================================================
 
-
 MANAGED_DIRECTORY = {
     "darwin": "/Library/Application Support/ClaudeCode",
     "win32": r"C:\Program Files\ClaudeCode",
 }.get(sys.platform, "/etc/claude-code")
+TYPE_BY_SETTING = {"autoMemoryDirectory": str, "autoMemoryEnabled": bool, "env": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
+DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
+YES = ("1", "true", "yes", "on")
+NO = ("0", "false", "no", "off")
 
 
 class Setting(NamedTuple):
-    value: Any
+    value: str
     file: str
 
 
-class Rules(NamedTuple):
-    """What some settings files say about memory."""
-
-    moved: Setting | None  # to this folder
-    switched_off: str | None  # by what, and how to switch it on
+Rules = dict[str, Setting]  # the strongest value of each setting and variable that bears on memory
+UNSET = Setting("", "")
 
 
 def parse_json(text: str) -> list[Any]:
@@ -3073,24 +3042,6 @@ def parse_json(text: str) -> list[Any]:
     return values
 
 
-def read_settings(file: str) -> dict[str, Any]:
-    values = parse_json(decode(read_file(file) or b"")) or [{}]
-    if len(values) > 1 or not isinstance(values[0], dict):
-        raise ReachError("not a JSON object")
-    return values[0]
-
-
-def managed_files() -> list[str]:
-    """Strongest first: a later drop-in outranks an earlier one, and each outranks the main file."""
-    files = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json")]
-    drop_ins = os.path.join(MANAGED_DIRECTORY, "managed-settings.d")
-    with suppress(OSError):
-        for name in sorted(os.listdir(drop_ins)):
-            if name.endswith(".json") and not name.startswith("."):
-                files.append(os.path.join(drop_ins, name))
-    return files[::-1]
-
-
 def shares_local_settings(root: str) -> bool:
     """Whether the root's settings.local.json also holds in its subdirectories and worktrees."""
     if sys.platform == "win32" or same_place(root, os.path.expanduser("~")):
@@ -3104,75 +3055,87 @@ def shares_local_settings(root: str) -> bool:
 class Settings:
     """The client's settings files. Each is read once, and a broken one becomes a warning."""
 
-    def __init__(self, config: str) -> None:
-        self.managed = managed_files()
-        self.user = os.path.join(config, "settings.json")
-        self.machine_files = [*self.managed, self.user]
+    def __init__(self) -> None:
         self.warnings: list[Problem] = []
-        self._contents: dict[str, dict[str, Any]] = {}
+        self._read = cache(self._read_file)
+        self.first_config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+        self.environment = {name: Setting(value, "the environment") for name, value in os.environ.items()}
+        for name, setting in self._read(os.path.join(self.first_config, "settings.json")).items():
+            if name not in TYPE_BY_SETTING:  # if its `env` moves the config, the rest of that file no longer counts
+                self.environment[name] = setting
+        moved = self.environment.get("CLAUDE_CONFIG_DIR", UNSET)
+        self.config = self.first_config
+        if os.path.isabs(moved.value) and not re.search(CONTROL, moved.value):
+            self.config = os.path.normpath(moved.value)
+        self.user = os.path.join(self.config, "settings.json")
+        self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json")]
+        drop_ins = os.path.join(MANAGED_DIRECTORY, "managed-settings.d")
+        with suppress(OSError):
+            names = sorted(filter(re.compile(r"[^.].*\.json").fullmatch, os.listdir(drop_ins)))
+            self.managed += [os.path.join(drop_ins, name) for name in names]
 
-    def rules_for_machine(self) -> Rules:
-        return self._rules(self.machine_files)
+    def rules(self, start: str | None = None, root: str | None = None) -> Rules:
+        """Those for a conversation that starts in this directory of this project, or else for the whole machine."""
+        weakest_first = [self.user]
+        if start:
+            weakest_first += [os.path.join(start, ".claude", name) for name in ("settings.json", "settings.local.json")]
+        if root and shares_local_settings(root):
+            weakest_first.append(os.path.join(root, ".claude", "settings.local.json"))
+        rules = dict(self.environment)
+        for file in weakest_first + self.managed:
+            rules.update(self._read(file))
+        return rules
 
-    def rules_for(self, start: str, root: str) -> Rules:
-        files = list(self.managed)
-        if shares_local_settings(root):
-            files.append(os.path.join(root, ".claude", "settings.local.json"))
-        files.append(os.path.join(start, ".claude", "settings.local.json"))
-        files.append(os.path.join(start, ".claude", "settings.json"))
-        files.append(self.user)
-        return self._rules(files)
-
-    def _rules(self, strongest_first: list[str]) -> Rules:
-        return Rules(self._moved(strongest_first), self._switched_off(strongest_first))
-
-    def _moved(self, files: list[str]) -> Setting | None:
-        setting = next(self._values("autoMemoryDirectory", str, files), None)
-        if setting is None or not setting.value:
-            return None
-        if not re.search(CONTROL, setting.value):
-            path = os.path.normpath(expand_home(to_disk(setting.value)))
-            is_home_itself = setting.value.startswith("~") and same_place(path, os.path.expanduser("~"))
-            if os.path.isabs(path) and not is_home_itself:
-                return Setting(path, setting.file)
-        advice = "the client ignores this autoMemoryDirectory; give a folder that is absolute or under ~/"
-        self.warnings.append(Problem(setting.file, advice))
-        return None
-
-    def _switched_off(self, files: list[str]) -> str | None:
-        """An `env` block outranks the environment, and the variable outranks autoMemoryEnabled both ways."""
-        variable = Setting(os.environ.get(DISABLE_MEMORY), "the environment")
-        for block in self._values("env", dict, files):
-            if DISABLE_MEMORY in block.value:
-                variable = Setting(block.value[DISABLE_MEMORY], block.file)
-                break
-        word = str(variable.value).strip().lower()
-        if word in ("1", "true", "yes", "on"):
-            return f"{DISABLE_MEMORY} in {variable.file} switches auto memory off; unset it to load these notes"
-        if word in ("0", "false", "no", "off"):
-            return None
-        enabled = next(self._values("autoMemoryEnabled", bool, files), None)
-        if enabled and not enabled.value:
-            return f"{enabled.file} switches auto memory off; set autoMemoryEnabled to load these notes"
-        return None
-
-    def _values(self, key: str, expected_type: type, files: list[str]) -> Iterator[Setting]:
-        for file in files:
-            value = self._read(file).get(key)
-            if isinstance(value, expected_type):
-                yield Setting(value, file)
-            elif value is not None:
+    def _read_file(self, file: str) -> Rules:
+        if not os.path.exists(file):
+            return {}
+        try:
+            content, *more = parse_json(decode(read_file(file) or b"")) or [{}]
+            if more or not isinstance(content, dict):
+                raise ReachError("not a JSON object")
+        except FAILURES as error:
+            self.warnings.append(Problem(file, f"ignored: {cause_of(error)}"))
+            return {}
+        values = {}
+        for key, expected_type in TYPE_BY_SETTING.items():
+            if isinstance(content.get(key), expected_type):
+                values[key] = content[key]
+            elif content.get(key) is not None:
                 self.warnings.append(Problem(file, f"ignored: {key} has the wrong type"))
+        if values.get("autoMemoryDirectory"):
+            values["autoMemoryDirectory"] = self._folder_meant(values["autoMemoryDirectory"], file)
+        for name, value in values.pop("env", {}).items():
+            if name.startswith("CLAUDE_"):
+                values[name] = value
+        return {key: Setting(str(value), file) for key, value in values.items()}
 
-    def _read(self, file: str) -> dict[str, Any]:
-        if file not in self._contents:
-            self._contents[file] = {}
-            try:
-                if os.path.exists(file):
-                    self._contents[file] = read_settings(file)
-            except FAILURES as error:
-                self.warnings.append(Problem(file, f"ignored: {cause_of(error)}"))
-        return self._contents[file]
+    def _folder_meant(self, written: str, file: str) -> str:
+        if not re.search(CONTROL, written):
+            path = os.path.normpath(expand_home(to_disk(written)))
+            is_home_itself = written.startswith("~") and same_place(path, os.path.expanduser("~"))
+            if os.path.isabs(path) and not is_home_itself:
+                return path
+        advice = "the client ignores this autoMemoryDirectory; give a folder that is absolute or under ~/"
+        self.warnings.append(Problem(file, advice))
+        return ""
+
+
+def stranded(reason: str) -> tuple[Finding, ...]:
+    return (Finding("stranded", INDEX, None, reason),)
+
+
+def switched_off(
+    rules: Rules, variables: Sequence[str] = (DISABLE_MEMORY, DISABLE_INSTRUCTIONS)
+) -> tuple[Finding, ...]:
+    """The finding, if these rules load no memory. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
+    for name in variables:
+        variable = rules.get(name, UNSET)
+        if variable.value.strip().lower() in YES:
+            return stranded(f"{name} in {variable.file} keeps the index from loading; unset it to load these notes")
+    enabled = rules.get("autoMemoryEnabled", UNSET)
+    if enabled.value == "False" and rules.get(DISABLE_MEMORY, UNSET).value.strip().lower() not in NO:
+        return stranded(f"{enabled.file} switches auto memory off; set autoMemoryEnabled to load these notes")
+    return ()
 
 
 # ======================================================================================
@@ -3187,22 +3150,74 @@ NO_PROJECT = Finding(
     INDEX,
     None,
     "no directory here matches this folder's name, so its project may have moved or live on another machine; "
-    "if it moved, `check NEW_DIRECTORY` names the folder to move these notes to",
+    "if it moved, `check` in its new directory gives the command that brings these notes over (or else move this "
+    "whole folder into the one named there); if it is gone for good, rename this folder from memory to .memory",
 )
 
 
-def stranded(reason: str | None) -> tuple[Finding, ...]:
-    if reason is None:
-        return ()
-    return (Finding("stranded", INDEX, None, reason),)
+def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
+    """The memory folder of the project around `start` (by default, here), or every one on the machine.
+
+    Empty folders are left out, so the list may be empty.
+    """
+    with as_reach_errors():
+        directory = working_directory()
+        if start:
+            directory = os.path.expanduser(usable_path(os.fspath(start)))
+        if everywhere:
+            return Finder().everything(directory)
+        place = Finder().current(directory)
+        if holds_memory(place.path):
+            return [place]
+        return []
 
 
-def stranded_by(rules: Rules, folder: str) -> tuple[Finding, ...]:
-    """Why these rules keep the client from loading a project's folder, if they do."""
-    if rules.moved and not same_place(rules.moved.value, folder):
-        file = rules.moved.file
-        return stranded(f"{file} points the client at {rules.moved.value} instead; move these notes there")
-    return stranded(rules.switched_off)
+def place_to_work_on(folder: str | os.PathLike[str], unit: Unit) -> Place:
+    """Check the arguments that the public functions share."""
+    if unit not in OTHER_UNIT:
+        raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
+    path = usable_path(os.fspath(folder))
+    if isinstance(folder, Place):
+        place = folder
+    else:
+        place = Finder().named(path)
+    require_index(place)
+    return place
+
+
+def require_index(place: Place) -> None:
+    """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
+    path = place.path
+    if link := dangling_link(os.path.join(path, INDEX)):
+        target = os.readlink(link)
+        raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
+    found_type = file_type(path, follow_symlinks=True)
+    if found_type is None:
+        raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
+    if found_type != stat.S_IFDIR:
+        raise ReachError(f"this is a file; give the folder that holds {INDEX}")
+    if place.discovered or file_type(os.path.join(path, INDEX)):
+        return
+    if looks_like_memory(path):
+        raise ReachError(f"no {INDEX} here, so any notes are stranded; create it, or run `check --all` to find folders")
+    meant = Finder().current(path).path
+    for other in os.path.join(path, "memory"), meant:
+        if holds_any(other, INDEX):
+            raise ReachError(f"no {INDEX} here; this project's memory folder is {other}")
+    if holds_any(path, *PROJECT_MARKS):
+        raise ReachError(f"no {INDEX} here; this project's memory folder would be {meant}, which has none yet")
+    raise ReachError(
+        f"no {INDEX} here; if this is a project, its memory folder would be {meant}, which has none yet; "
+        f"if it is a memory folder, its notes are stranded until you create {INDEX}"
+    )
+
+
+def working_directory() -> str | None:
+    """None if it has been deleted, as a removed worktree is."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
 
 
 def holds_any(path: str, *names: str) -> bool:
@@ -3210,14 +3225,10 @@ def holds_any(path: str, *names: str) -> bool:
     return any(os.path.lexists(os.path.join(path, name)) for name in names)
 
 
-def holds_index(path: str) -> bool:
-    return holds_any(path, INDEX)
-
-
 def holds_memory(path: str) -> bool:
     """Whether there is an index or a note here. In doubt there is, so that the trouble gets reported."""
     try:
-        if holds_index(path) or dangling_link(path):
+        if holds_any(path, INDEX) or dangling_link(path):
             return True
         if file_type(path, follow_symlinks=True) != stat.S_IFDIR:
             return False
@@ -3238,7 +3249,7 @@ def looks_like_memory(path: str) -> bool:
 
 def stands_for_its_memory(path: str) -> bool:
     """Whether a directory can only mean its project's memory. A wrong guess could write to the wrong folder."""
-    if not os.path.isdir(path) or holds_index(path) or looks_like_memory(path):
+    if not os.path.isdir(path) or holds_any(path, INDEX) or looks_like_memory(path):
         return False
     project = locate_project(path)
     if project.start == project.checkout or holds_any(path, ".claude"):
@@ -3256,56 +3267,13 @@ class Finder:
     """Knows where the client keeps memory on this machine."""
 
     def __init__(self) -> None:
-        self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
-        self.projects = os.path.join(self.config, "projects")
-        self.settings = Settings(self.config)
-        self.slugs = SlugSearch()
-        self.unsearchable: list[str] = []
-        self._warnings: list[Problem] = []
-
-    @property
-    def warnings(self) -> list[Problem]:
-        return list(dict.fromkeys(self.settings.warnings + self._warnings))
-
-    def current(self, directory: str) -> Place:
-        """A project's folder: the one used from this directory or, if that has no index, from its root."""
-        project = locate_project(directory)
-        places = []
-        for start in project.possible_starts:
-            rules = self.settings.rules_for(start, project.root)
-            folder = self._folder_used(project, directory, rules)
-            places.append(Place(folder, project.root, stranded(rules.switched_off)))
-        chosen = next((place for place in places if holds_index(place.path)), places[0])
-        for place in places:
-            if place.path != chosen.path:
-                fact = f"conversations that start elsewhere in this project use {place.path}"
-                self._warnings.append(Problem(chosen.path, f"{fact}; set autoMemoryDirectory in settings.local.json"))
-        return chosen
-
-    def everything(self, directory: str | None) -> list[Place]:
-        """Every folder on the machine that is not empty. `directory` is where we are, if anywhere."""
-        places: list[Place] = []
-        if directory is not None:
-            places += self._places_of_current(directory)
-        places += self._places_under(self.settings.rules_for_machine(), self.config, None)
-        for slug_directory in self._subdirectories(self.projects):
-            matches = self.slugs.find(os.path.basename(slug_directory))
-            places.append(self._identify(os.path.join(slug_directory, "memory"), matches))
-            for match in matches.directories:
-                places += self._places_beside(locate_project(match))
-        found = [place for place in distinct(places) if holds_memory(place.path)]
-        found += [Place(path) for path in dict.fromkeys(self.unsearchable)]  # reading them will say what is wrong
-        return sorted((place._replace(discovered=True) for place in found), key=os.fspath)
-
-    def search(self, directory: str | None, everywhere: bool) -> list[Place]:
-        if everywhere:
-            return self.everything(directory)
-        if directory is None:
-            raise ReachError(DELETED_DIRECTORY)
-        place = self.current(directory)
-        if holds_memory(place.path):
-            return [place]
-        return []
+        self.settings = Settings()
+        self.warnings = self.settings.warnings
+        self.projects = os.path.join(self.settings.config, "projects")
+        self.projects_of_old = os.path.join(self.settings.first_config, "projects")  # the same, unless that was moved
+        self.destinations: dict[str, str] = {}  # for each stranded folder, the one that is used in its place
+        self._unsearchable: set[str] = set()
+        self._slugs_in = cache(slugs_in)  # most slugs start alike
 
     def named(self, argument: str) -> Place:
         """The folder that a person means by a path: that folder, an index's, or a project's."""
@@ -3314,103 +3282,136 @@ class Finder:
         except FileNotFoundError as error:
             raise ReachError(DELETED_DIRECTORY) from error
         if os.path.basename(path) == INDEX and not os.path.isdir(path):
-            return self._at(os.path.dirname(path))
+            return self.identify(os.path.dirname(path))
+        if holds_any(path, INDEX):
+            self._require_one_meaning(path)
         with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
-            if stands_for_its_memory(path):
-                place = self.current(path)
-                if holds_memory(place.path):
-                    return place
-        return self._at(path)
+            if stands_for_its_memory(path) and holds_memory((place := self.current(path)).path):
+                return place
+        return self.identify(path)
 
-    def searched(self) -> str:
-        """Where `everything` looks, for the case that it finds nothing."""
-        defaults = os.path.join(self.projects, "*", "memory")
-        subagents = os.path.join(self.config, "agent-memory", "*")
-        return f"{defaults}, {subagents}, or where the projects' settings and .claude directories lead"
+    def current(self, directory: str | None) -> Place:
+        """A project's folder: the one used from this directory or, if that has no index, from its root."""
+        if directory is None:
+            raise ReachError(DELETED_DIRECTORY)
+        project = locate_project(directory)
+        places = []
+        for start in project.possible_starts:
+            rules = self.settings.rules(start, project.root)
+            folders = self._folders_used(directory, project.root, rules)
+            if len(folders) > 1 and len(slug_of(project.root)) > MAX_SLUG:
+                raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
+            places += [Place(folder, project.root, switched_off(rules)) for folder in folders]
+        chosen = next((place for place in places if holds_any(place.path, INDEX)), places[0])
+        for place in places:
+            if place.path != chosen.path and holds_memory(place.path):
+                fact = f"conversations that start elsewhere in this project use {place.path}"
+                self.warnings.append(Problem(chosen.path, f"{fact}; set autoMemoryDirectory in settings.local.json"))
+        return chosen
 
-    def _at(self, folder: str) -> Place:
+    def everything(self, directory: str | None) -> list[Place]:
+        """Every folder on the machine that is not empty. `directory` is where we are, if anywhere."""
+        places = list(self._places_under(self.settings.rules(), self.settings.config, None))
+        starts = []
+        if directory is not None:
+            starts.append(directory)
+            with suppress(ReachError):
+                if (place := self.current(directory)).path.startswith(self.projects):  # its slug may not tell whose
+                    places.append(place)
+        for folder in self.default_folders():
+            places.append(self.identify(folder))
+            starts += directories_with(parent_name(folder), self._slugs_in)[0]
+        for project in map(locate_project, starts):
+            for start in project.possible_starts:
+                rules = self.settings.rules(start, project.root)
+                places += self._places_under(rules, os.path.join(start, ".claude"), start)
+        found = [place for place in distinct(places) if holds_memory(place.path)]
+        found += map(Place, self._unsearchable)  # reading them will say what is wrong
+        return sorted((place._replace(discovered=True) for place in found), key=os.fspath)
+
+    def default_folders(self) -> list[str]:
+        """Where each project's folder is unless a setting moves it. It need not exist."""
+        parents = sorted({self.projects, self.projects_of_old})
+        return [os.path.join(path, "memory") for parent in parents for path in self._subdirectories(parent)]
+
+    def identify(self, folder: str) -> Place:
+        """What a default folder's slug tells of it. In doubt, there is no finding."""
         slug_directory, name = os.path.split(folder)
-        if name == "memory" and same_place(os.path.dirname(slug_directory), self.projects):
-            return self._identify(folder, self.slugs.find(os.path.basename(slug_directory)))
-        return Place(folder)
-
-    def _folder_used(self, project: Project, directory: str, rules: Rules) -> str:
-        if rules.moved:
-            return str(rules.moved.value)
-        folders = self._named_default() or self._slug_defaults(project, directory)
-        if len(folders) > 1 and len(slug_of(project.root)) > MAX_SLUG:
-            raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
-        return next(filter(holds_index, folders), folders[0])
-
-    def _named_default(self) -> list[str]:
-        """The environment can name the current project's folder, but only along with the config directory."""
-        name = os.environ.get("CLAUDE_CODE_PROJECT_DIR_NAME", "")
-        if os.environ.get("CLAUDE_CONFIG_DIR") and re.fullmatch(r"[-_A-Za-z0-9]{1,64}", name):
-            return [os.path.join(self.projects, name, "memory")]
-        return []
-
-    def _slug_defaults(self, project: Project, directory: str) -> list[str]:
-        """The folders that may be a project's if no setting moves it, the likeliest first."""
-        slugs = [slug for root in root_spellings(project, directory) for slug in slugs_of(root)]
-        directories = []
-        for slug in dict.fromkeys(slugs):
-            if len(slug) <= MAX_SLUG:
-                directories.append(os.path.join(self.projects, slug))
-            else:
-                prefix = os.path.join(self.projects, slug[:MAX_SLUG] + "-")
-                directories += [path for path in self._subdirectories(self.projects) if path.startswith(prefix)]
-        if not directories:
-            directories.append(os.path.join(self.projects, slugs[0][:MAX_SLUG] + "-HASH"))
-        return [os.path.join(path, "memory") for path in dict.fromkeys(directories)]
-
-    def _identify(self, folder: str, matches: Matches) -> Place:
-        """What the slug of a folder under CONFIG/projects tells of it. In doubt, there is no finding."""
-        if not matches.directories:
-            findings = stranded_by(self.settings.rules_for_machine(), folder)
-            if matches.certain:
+        parent, slug = os.path.split(slug_directory)
+        if name != "memory" or not (same_place(parent, self.projects) or same_place(parent, self.projects_of_old)):
+            return Place(folder)
+        matches, certain = directories_with(slug, self._slugs_in)
+        if not matches:
+            findings = self._why_not_loaded(folder, None)
+            if certain:
                 findings = (NO_PROJECT, *findings)
             return Place(folder, None, findings)
-        views = [Place(folder, match, self._stranded_from(match, folder)) for match in matches.directories]
-        place = min(views, key=lambda view: len(view.findings))
-        if not matches.certain:
-            return place._replace(findings=())
-        return place
+        if not certain:
+            return Place(folder, matches[0])
+        views = [Place(folder, match, self._why_not_loaded(folder, match)) for match in matches]
+        return min(views, key=lambda view: len(view.findings))
 
-    def _stranded_from(self, directory: str, folder: str) -> tuple[Finding, ...]:
-        """Why a conversation that starts in `directory` does not load the folder named after it, if so."""
-        project = locate_project(directory)
-        rules = self.settings.rules_for(project.start, project.root)
-        defaults = self._slug_defaults(project, directory)
-        if rules.moved or any(same_place(folder, default) for default in defaults):
-            return stranded_by(rules, folder)
-        return stranded(
-            f"this folder is named after {directory}, but conversations there use the memory of "
-            f"{project.root}; move these notes to {defaults[0]}"
-        )
+    def _why_not_loaded(self, folder: str, directory: str | None) -> tuple[Finding, ...]:
+        """Why a conversation in `directory`, if that is known, does not load the folder named after it."""
+        if directory is None:
+            rules = self.settings.rules()
+            used = [rules.get("autoMemoryDirectory", UNSET).value or folder]
+        else:
+            project = locate_project(directory)
+            rules = self.settings.rules(project.start, project.root)
+            used = self._folders_used(directory, project.root, rules, by_slug_only=True)
+        if any(same_place(folder, other) for other in used):
+            return switched_off(rules)
+        self.destinations[folder] = used[0]
+        cause = f"conversations in {directory} use"
+        if (moved := rules.get("autoMemoryDirectory", UNSET)).value:
+            cause = f"{moved.file} points the client at"
+        return stranded(f"{cause} {used[0]} instead; `check` gives the command that brings these notes there")
 
-    def _places_of_current(self, directory: str) -> Iterator[Place]:
-        project = locate_project(directory)
-        rules = self.settings.rules_for(project.start, project.root)
-        for folder in self._named_default() or self._slug_defaults(project, directory):
-            yield Place(folder, project.root, stranded_by(rules, folder))
-        yield from self._places_beside(project)
+    def _folders_used(self, directory: str, root: str, rules: Rules, by_slug_only: bool = False) -> list[str]:
+        """The folders that may be a project's under these rules, the likeliest first."""
+        if moved := rules.get("autoMemoryDirectory", UNSET).value:
+            return [moved]
+        name = rules.get("CLAUDE_CODE_PROJECT_DIR_NAME", UNSET).value
+        if (
+            rules.get("CLAUDE_CONFIG_DIR", UNSET).value
+            and re.fullmatch(r"[-_A-Za-z0-9]{1,64}", name)
+            and not by_slug_only
+        ):
+            return [os.path.join(self.projects, name, "memory")]
+        roots = [root]
+        if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
+            roots += [path for path in upwards(os.path.abspath(directory)) if os.path.realpath(path) == root]
+        folders = []
+        for slug in (slug_of(form) for path in roots for form in unicode_forms(path)):
+            if len(slug) <= MAX_SLUG:
+                folders.append(os.path.join(self.projects, slug, "memory"))
+            else:
+                prefix = os.path.join(self.projects, slug[:MAX_SLUG] + "-")
+                folders += [folder for folder in self.default_folders() if folder.startswith(prefix)]
+        return list(dict.fromkeys(folders)) or [os.path.join(prefix + UNKNOWN_HASH, "memory")]
 
-    def _places_beside(self, project: Project) -> Iterator[Place]:
-        """A project's folders other than its default one."""
-        for start in project.possible_starts:
-            rules = self.settings.rules_for(start, project.root)
-            yield from self._places_under(rules, os.path.join(start, ".claude"), start)
+    def _require_one_meaning(self, path: str) -> None:
+        """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
+        project = locate_project(path)
+        is_shared_by_all = self.settings.rules().get("autoMemoryDirectory", UNSET).value
+        if project.start != project.checkout or (is_shared_by_all and not holds_any(path, *PROJECT_MARKS)):
+            return
+        memory = self.current(path).path
+        if holds_memory(memory) and not any(same_place(path, place.path) for place in self.everything(path)):
+            own = os.path.join(path, INDEX)
+            raise ReachError(f"this project has a {INDEX} of its own; give {memory} for its memory, or {own} for that")
 
     def _places_under(self, rules: Rules, claude_directory: str, project: str | None) -> Iterator[Place]:
         """The folder that these rules move memory to, and those of the subagents in this directory."""
-        findings = stranded(rules.switched_off)
-        if rules.moved and rules.moved.file in self.settings.machine_files:
-            yield Place(rules.moved.value, None, findings)  # every project shares it
-        elif rules.moved:
-            yield Place(rules.moved.value, project, findings)
+        moved = rules.get("autoMemoryDirectory", UNSET)
+        if moved.value and moved.file in (self.settings.user, *self.settings.managed):
+            yield Place(moved.value, None, switched_off(rules))  # every project shares it
+        elif moved.value:
+            yield Place(moved.value, project, switched_off(rules))
         for scope in AGENT_SCOPES:
             for path in self._subdirectories(os.path.join(claude_directory, scope)):
-                yield Place(path, project, findings)
+                yield Place(path, project, switched_off(rules, [DISABLE_MEMORY]))
 
     def _subdirectories(self, parent: str) -> list[str]:
         """Dangling symlinks are among them."""
@@ -3420,68 +3421,67 @@ class Finder:
             is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError)) and not dangling_link(parent)
             # A project that we may not even enter, such as another user's, is no error of ours.
             if not is_absent and (os.path.lexists(parent) or parent == self.projects):
-                self.unsearchable.append(parent)
+                self._unsearchable.add(parent)
             return []
         return [path for path in paths if os.path.isdir(path) or not os.path.exists(path)]
 
 
-def require_index(place: Place) -> None:
-    """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
-    path = place.path
-    if link := dangling_link(os.path.join(path, INDEX)):
-        target = os.readlink(link)
-        raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
-    found_type = file_type(path, follow_symlinks=True)
-    if found_type is None:
-        raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
-    if found_type != stat.S_IFDIR:
-        raise ReachError(f"this is a file; give the folder that holds {INDEX}")
-    if place.discovered or file_type(os.path.join(path, INDEX)):
-        return
-    if looks_like_memory(path):
-        raise ReachError(f"no {INDEX} here, so any notes are stranded; create it, or run `check --all` to find folders")
-    meant = Finder().current(path).path
-    for other in os.path.join(path, "memory"), meant:
-        if holds_index(other):
-            raise ReachError(f"no {INDEX} here; this project's memory folder is {other}")
-    if holds_any(path, *PROJECT_MARKS):
-        raise ReachError(f"no {INDEX} here; this project's memory folder would be {meant}, which has none yet")
-    raise ReachError(
-        f"no {INDEX} here; if this is a project, its memory folder would be {meant}, which has none yet; "
-        f"if it is a memory folder, its notes are stranded until you create {INDEX}"
-    )
+# ======================================================================================
+# The client's ways, part 5: memory that a project left behind
+# ======================================================================================
 
 
-def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
-    """The memory folder of the project around `start` (by default, here), or every one on the machine.
+class Stray(NamedTuple):
+    """A folder whose notes do not load, and the folder where they belong."""
 
-    Empty folders are left out, so the list may be empty.
-    """
-    with as_reach_errors():
-        if start is None:
-            return Finder().search(working_directory(), everywhere)
-        return Finder().search(os.path.expanduser(usable_path(os.fspath(start) or os.curdir)), everywhere)
+    path: str
+    destination: str
+    guessed_from: str | None = None  # how its name is like the project's, if that is all there is to go by
 
 
-def working_directory() -> str | None:
-    """None if it has been deleted, as a removed worktree is."""
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
+SAME_NAME = "had the same name"
+SAME_PARENT = "lay in the same directory"
+
+
+def resemblance(slug: str, root: str) -> str | None:
+    """How a slug that no directory has is like this project's."""
+    parent, name = os.path.split(root)
+    if name and slug.endswith(tuple(every_slug_of(os.sep + name))):
+        return SAME_NAME
+    if not slug.startswith(tuple(every_slug_of(os.path.join(parent, "")))):
         return None
+    # A slug does not show where a directory's name ends. This one may lead on through one that holds projects.
+    with suppress(OSError):
+        for sibling in (os.path.join(parent, other, "") for other in os.listdir(parent)):
+            if slug.startswith(tuple(every_slug_of(sibling))) and not holds_any(sibling, *PROJECT_MARKS):
+                return None
+    return SAME_PARENT
 
 
-def place_to_work_on(folder: str | os.PathLike[str], unit: Unit) -> Place:
-    """Check the arguments that the public functions share."""
-    if unit not in OTHER_UNIT:
-        raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
-    path = usable_path(os.fspath(folder))
-    if isinstance(folder, Place):
-        place = folder
-    else:
-        place = Finder().named(path)
-    require_index(place)
-    return place
+def predates(root: str, folder: str) -> bool:
+    """Whether a project's top level holds something older than a folder's index, as a renamed project does."""
+    with suppress(OSError):
+        written = os.stat(os.path.join(folder, INDEX)).st_mtime
+        return any(os.lstat(os.path.join(root, name)).st_mtime < written for name in os.listdir(root))
+    return False
+
+
+def strays_of(finder: Finder, directory: str, unasked: bool) -> Iterator[Stray]:
+    """The folders that look like a project's own, but do not load. `unasked`, as in a hook, it guesses less."""
+    root = locate_project(directory).root
+    own = finder.current(directory).path
+    has_memory = holds_memory(own)
+    own_slugs = every_slug_of(root)
+    for folder in finder.default_folders():
+        slug = comparable(parent_name(folder))
+        if slug in own_slugs:
+            if not same_place(folder, own) and holds_memory(folder) and finder.identify(folder).findings:
+                yield Stray(folder, own)
+        elif not (has_memory and unasked) and (clue := resemblance(slug, root)):
+            if clue == SAME_PARENT and (has_memory or (unasked and not predates(root, folder))):
+                continue
+            if holds_memory(folder) and NO_PROJECT in finder.identify(folder).findings:
+                yield Stray(folder, own, clue)
 
 
 # ======================================================================================
@@ -3819,6 +3819,7 @@ class Report(NamedTuple):
     archived: Archived | None = None
     reach: Reach | None = None  # for a hook, which needs no whole audit
     findings: Sequence[Finding] = ()  # those to tell where there is no audit
+    pushed_out: Sequence[str] = ()  # for a hook: the lines that stopped loading just now, and name no note
     unread: Sequence[Problem] = ()  # errors that give away a note's name
     error: str | None = None
 
@@ -3828,6 +3829,7 @@ class Run(NamedTuple):
 
     reports: list[Report]
     warnings: Sequence[Problem] = ()
+    strays: Sequence[Stray] = ()
     drifts: Sequence[Drift] = ()
 
     @property
@@ -3996,6 +3998,27 @@ def create_index_command(out: Screen, folder: str) -> str:
     return f"touch {path}"
 
 
+def move_command(out: Screen, stray: Stray) -> str:
+    """The folder takes the place of a missing or empty one, or else moves into it.
+
+    No move can replace a folder that holds something, so this loses nothing, even if it is run late or twice.
+    """
+    destination = os.path.realpath(stray.destination)
+    subfolder = os.path.join(destination, "from-" + parent_name(stray.path)[-40:].lstrip("-"))
+    paths = [os.path.realpath(stray.path), destination, subfolder]  # a symlinked subfolder would not be searched
+    if sys.platform == "win32":  # cmd and PowerShell share no such command, and each expands some characters
+        literals = (
+            re.sub(r"(?a)[^-\w:/. ]", lambda odd: f"\\U{ord(odd[0]):08x}", path.replace("\\", "/")) for path in paths
+        )
+        script = "import os, shutil; old, new, sub = '{}', '{}', '{}'; os.makedirs(new, exist_ok=True); "
+        script += "taken = os.listdir(new); taken or os.rmdir(new); shutil.move(old, sub if taken else new)"
+        return f'{python_command()} -c "{script.format(*literals)}"'
+    old, new, sub = (quoted(out, path) for path in paths)
+    if holds_memory(destination):
+        return f"mv {old} {sub}"
+    return f"mkdir -p {new} && rmdir {new} 2>/dev/null && mv {quoted(out, stray.path)} {new} || mv {old} {sub}"
+
+
 # ======================================================================================
 # Reports, part 3: `check` on each folder
 # ======================================================================================
@@ -4050,18 +4073,7 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
         out.prose(f"  --unit {OTHER_UNIT[unit]}, {role}, gives {result}")
 
 
-def print_gauge(out: Screen, label: str, used: int, limit: int) -> None:
-    figure = f"{used:>6,} of {limit:,}"
-    colour: Colour | None = None
-    if used > limit:
-        figure += "  over"
-        colour = "red"
-    elif used >= NEAR_CUT * limit:
-        colour = "yellow"
-    out.bar(label, used / limit, figure, colour)
-
-
-def print_chart(out: Screen, audit: Audit, unit: Unit) -> None:
+def print_chart(out: Screen, audit: Audit) -> None:
     by_step = Counter(min(route.steps, 4) for route in audit.notes.values() if route)
     counts = [by_step[1], by_step[2], by_step[3], by_step[4], audit.counts.no_route]
     out.line()
@@ -4072,8 +4084,6 @@ def print_chart(out: Screen, audit: Audit, unit: Unit) -> None:
             figure += "  buried"
             colour = "red"
         out.bar(label, count / max(audit.counts.notes, 1), figure, colour)
-    print_gauge(out, "index lines", audit.index_size.lines, MAX_LINES)
-    print_gauge(out, f"index {unit}", audit.index_size.size_in(unit), MAX_SIZE)
     out.line()
 
 
@@ -4151,6 +4161,13 @@ def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
     out.line()
 
 
+def stray_text(stray: Stray) -> str:
+    if stray.guessed_from:
+        guess = f"This is a guess: their project is not found, and it {stray.guessed_from}"
+        return f"The notes in {stray.path} may be this project's. {guess}. It may be another, or on another machine."
+    return f"Nothing loads the notes in {stray.path}. They belong in {stray.destination}."
+
+
 def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> None:
     if listing := report.listing:
         out.line(listing.path, "bold")
@@ -4164,7 +4181,7 @@ def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> Non
                 out.prose(f"  buried: {', '.join(out.capped(audit.buried))}")
             print_findings(out, audit.findings, 1)
         else:
-            print_chart(out, audit, unit)
+            print_chart(out, audit)
             print_buried(out, audit)
             print_findings(out, audit.findings, out.show)
     else:
@@ -4212,7 +4229,7 @@ def severity(audit: Audit) -> tuple[int, int]:
 
 def what_is_wrong(audit: Audit) -> str:
     codes: set[str] = {finding.code for finding in audit.findings}
-    if len(audit.buried) > len(audit.named_past_cut):
+    if audit.has_index and len(audit.buried) > len(audit.named_past_cut):
         codes.add("unindexed")
     troubles = [trouble for code, trouble in TROUBLE_BY_CODE.items() if code in codes]
     if not audit.has_index:
@@ -4279,6 +4296,10 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
     in_short = len(run.audits) > 1
     for report in run.reports:
         print_folder(out, report, options.unit, in_short)
+    for stray in run.strays:
+        advice = "To bring them over, run this, and then `archive --apply` on the project:"
+        out.step(f"{stray_text(stray)} {advice}", move_command(out, stray))
+        out.line()
     troubled = sorted((audit for audit in run.audits if audit.buried or audit.findings), key=severity)
     if in_short or (run.audits and options.all):
         if troubled:
@@ -4457,14 +4478,14 @@ def run_json(run: Run) -> dict[str, Any]:
             whole["folders"].append(archived_json(report.archived))
         elif listing := report.listing:
             whole.setdefault("listings", []).append({**listing._asdict(), "count": len(listing.memories), **extras})
-    for key, records in ("warnings", run.warnings), ("baseline", run.drifts):
+    for key, records in ("warnings", run.warnings), ("strays", run.strays), ("baseline", run.drifts):
         if records:
             whole[key] = [record._asdict() for record in records]
     return whole
 
 
 class News(NamedTuple):
-    """One thing that a hook has to say. It holds no note's name or text."""
+    """One thing that a hook has to say. It holds no note's name, and nothing from a note."""
 
     for_person: str
     for_agent: str = ""
@@ -4478,6 +4499,8 @@ def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[Ne
         fact = f"{os.path.join(path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"buried: {archived.beyond_before} before, {archived.beyond_after} now"
         yield News(f"{fact}; {change}.", f"{fact}. {POINTER_END}")
+    for line in out.capped(report.pushed_out):
+        yield News(f"Our pointer line pushed this line of {INDEX} past the load cut: {line:.500}")
     if reach and reach.beyond and not archived:
         fact = f"{path} has {counted(reach.beyond, 'note')} buried, not within two steps of the loaded index."
         yield News(
@@ -4500,6 +4523,8 @@ def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[Ne
 def hook_json(out: Screen, options: Options, run: Run) -> dict[str, Any]:
     """Empty if there is nothing to say."""
     news = [item for report in run.reports for item in news_of_folder(out, options, report)]
+    for stray in run.strays:
+        news.append(News(f"{stray_text(stray)} `check` in the project gives the command that brings them over."))
     if run.unread:
         news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
     news += [News(problem_text(problem)) for problem in [*run.errors, *run.warnings]]
@@ -4644,15 +4669,14 @@ def hook_directory() -> str | None:
 
 def report_on(place: Place, options: Options) -> Report:
     """A failure becomes part of the report, so that one bad folder never stops the others."""
+    if options.hook:
+        place = place._replace(discovered=True)
     try:
         if options.command == "check":
             return check_report(place, options)
-        archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
+        return archive_report(place, options)
     except FAILURES as failure:
         return failure_report(place.path, failure)
-    if options.apply:
-        return Report(place.path, archived=archived, reach=archived.after, findings=archived.findings)
-    return Report(place.path, archived=archived, findings=archived.findings)
 
 
 def failure_report(path: str, failure: BaseException) -> Report:
@@ -4683,6 +4707,19 @@ def check_report(place: Place, options: Options) -> Report:
     return Report(place.path, audit, why, prefixes=prefixes, unread=audit.unread)
 
 
+def archive_report(place: Place, options: Options) -> Report:
+    archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
+    if not (options.hook and options.apply):
+        return Report(place.path, archived=archived, findings=archived.findings)
+    pushed_out = []
+    if archived.details.pushed:
+        folder = Folder(place)
+        pushed_out = [line for line in archived.details.pushed.values() if not folder.named_in(line)]
+    return Report(
+        place.path, archived=archived, reach=archived.after, findings=archived.findings, pushed_out=pushed_out
+    )
+
+
 def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report]:
     started = time.monotonic()
     progress = ""
@@ -4698,50 +4735,69 @@ def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report
         print(" " * len(progress), end="\r", file=sys.stderr, flush=True)
 
 
-def find_places(finder: Finder, options: Options) -> Iterator[Place | Report]:
-    """The folders to work on, and a report for each that is not found. For a hook, no memory is no error."""
-    for argument in options.folders:
-        try:
-            place = finder.named(argument)
-        except FAILURES as failure:
-            yield failure_report(argument, failure)
-            continue
-        is_project_without_memory = not holds_index(place.path) and holds_any(place.path, *PROJECT_MARKS)
-        if not (options.hook and is_project_without_memory):
-            yield place
-    if options.folders and not options.all:
-        return
-    directory = working_directory()
+def places_meant(finder: Finder, argument: str, directory: str | None, options: Options) -> list[Place]:
+    """The folders for one argument or, if it is empty, for where we are. To a hook, no memory is no error."""
+    if argument:
+        place = finder.named(argument)
+        if options.hook and not holds_any(place.path, INDEX) and holds_any(place.path, *PROJECT_MARKS):
+            return []
+        return [place]
+    if options.all:
+        places = finder.everything(directory)
+        if not (places or options.hook or options.folders):
+            searched = f"under {finder.projects}, nor for any subagent, nor where settings lead"
+            raise ReachError(f"no memory folder found {searched}; name one, or set CLAUDE_CONFIG_DIR")
+        return places
+    place = finder.current(directory)
+    if holds_memory(place.path):
+        return [place]
     if options.hook:
-        directory = hook_directory()
-    found = finder.search(directory, everywhere=options.all)
-    yield from found
-    if found or options.hook or options.folders:
-        return
-    if options.all or directory is None:
-        raise ReachError(f"no memory folder found in {finder.searched()}; name one, or set CLAUDE_CONFIG_DIR")
-    missing = finder.current(directory)
-    raise ReachError(f"no memory for {missing.project} yet: looked for {missing.path}; name a folder, or use --all")
+        return []
+    raise ReachError(f"no memory for {place.project} yet: looked for {place.path}; name a folder, or use --all")
+
+
+def find_strays(finder: Finder, places: Sequence[Place], here: str | None, options: Options) -> list[Stray]:
+    """The stranded folders among these, and the strays of each project that was asked about."""
+    strays = []
+    for place in places:
+        if place.findings and place.path in finder.destinations:
+            strays.append(Stray(place.path, finder.destinations[place.path]))
+    with suppress(*FAILURES):  # whatever is in the way has been reported already
+        projects = [path for path in map(os.path.expanduser, options.folders) if stands_for_its_memory(path)]
+        if here and not options.folders and (options.hook or not options.all):
+            projects.append(here)
+        for project in projects:
+            strays += strays_of(finder, project, unasked=options.hook)
+    # Until the client has made a long path's folder, its name is not known.
+    known = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
+    return list({stray.path: stray for stray in known if os.path.isdir(stray.path)}.values())
 
 
 def visit_all(options: Options) -> Run:
     finder = Finder()
+    arguments = list(options.folders)
+    here = working_directory()
+    if options.all or not arguments:
+        arguments.append("")
+        if options.hook:
+            here = hook_directory()
     places = []
     reports = []
-    try:
-        for found in find_places(finder, options):
-            if isinstance(found, Report):
-                reports.append(found)
-            else:
-                places.append(found._replace(discovered=found.discovered or options.hook))
-    except FAILURES as failure:
-        reports.append(failure_report("", failure))
-    reports += report_on_each(distinct(places), options)
-    warnings = finder.warnings
-    if not options.hook:
+    for argument in arguments:
+        try:
+            places += places_meant(finder, argument, here, options)
+        except FAILURES as failure:
+            reports.append(failure_report(argument, failure))
+    places = distinct(places)
+    reports += report_on_each(places, options)
+    warnings = list(finder.warnings)
+    strays = []
+    if options.hook or options.command == "check":
+        strays = find_strays(finder, places, here, options)
+    else:
         for report in reports:
             warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
-    return Run(reports, warnings)
+    return Run(reports, list(dict.fromkeys(warnings)), strays)
 
 
 def gather(options: Options) -> Run:

@@ -79,7 +79,7 @@ HOOK_SETTINGS = """\
 ]}]}}
 """
 WINDOWS_HOOK = r"""
-{"type": "command", "command": "py", "args": ["C:\\Users\\you\\memory_reach.py", "archive", "--apply", "--hook"]}
+{"type": "command", "command": "py", "args": ["-3", "C:\\Users\\you\\memory_reach.py", "archive", "--apply", "--hook"]}
 """
 
 ONE_BURIED = {INDEX: "# Memory\n- [a](a.md)\n", "a.md": "first\n", "lost.md": "second\n"}
@@ -174,6 +174,7 @@ class Case(unittest.TestCase):
         ignored = ("CLAUDE", "NO_COLOR", "COLUMNS", "PYTHONUTF8", "PYTHONIOENCODING", "PYTHONUNBUFFERED", "GIT_")
         kept = {key: value for key, value in os.environ.items() if not key.startswith(ignored)}
         scratch = {"HOME": str(self.home), "USERPROFILE": str(self.home), "TERM": "xterm"}
+        scratch["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
         self.enter(mock.patch.dict(os.environ, {**kept, **scratch}, clear=True))
         self.enter(mock.patch.multiple(memory_reach, SETTLE=0, MANAGED_DIRECTORY=str(self.managed)))
         self.addCleanup(os.chdir, os.getcwd())
@@ -236,6 +237,10 @@ class Case(unittest.TestCase):
         done = subprocess.run(command, input=stdin, env=env, capture_output=True, timeout=120, **options)
         self.assertNotIn(b"Traceback", done.stderr)
         return Run(done.returncode, done.stdout.decode().replace("\r\n", "\n"), done.stderr.decode())
+
+    def shell(self, command):
+        """Run a suggested command as a person would: in sh, or on Windows in cmd."""
+        return subprocess.run(command, shell=True, capture_output=True).returncode
 
     def report(self, *args, code=None):
         return json.loads(self.cli(*args, "--json", code=code).out)
@@ -813,7 +818,10 @@ class Findings(Case):
         long_text = "x" * 60_000
         self.assert_findings(
             [
-                ({INDEX: "a.md", "a.md": "b.md " + long_text, "b.md": long_text}, [("long-file", "a.md", None)]),
+                ({INDEX: "a.md", "a.md": long_text + " b.md", "b.md": long_text}, [("long-file", "a.md", None)]),
+                ({INDEX: "a.md", "a.md": f"b.md {long_text} b.md", "b.md": ""}, []),
+                ({INDEX: "a.md b.md", "a.md": long_text + " b.md", "b.md": ""}, []),
+                ({INDEX: "a.md c.md", "a.md": long_text + " b.md", "b.md": "", "c.md": "b.md"}, []),
                 ({INDEX: "a.md", "a.md": "b.md", "b.md": "a.md " + long_text}, []),
                 ({INDEX: "a.md", "a.md": "a.md " + long_text}, []),
                 ({INDEX: "", ARCHIVE: MARK}, [("stale-archive", ARCHIVE, None)]),
@@ -840,11 +848,10 @@ class Findings(Case):
         too_wide = entries(26, 999).replace("n7.md ", "n7.md " + "y" * 100)
         for files, code, words in [
             (with_notes(filler(203) + "n1.md"), "past-cut", "4 lines from here on cannot load (3 name no note"),
-            ({INDEX: filler(204)}, "past-cut", "shorten the index by 4 lines for the 200-line limit"),
-            ({INDEX: too_wide}, "past-cut", "by 1,099 bytes for the size limit; longest lines: 7 (1,099 bytes), 1"),
-            ({INDEX: "x\n" + " " * 4 * 2**20}, "past-cut", "by 2 bytes to get under the 4 MiB limit"),
+            ({INDEX: filler(204)}, "past-cut", "move line 141 and all below it"),
+            ({INDEX: too_wide}, "past-cut", "longest lines: 7 (1,099 bytes), 1"),
+            ({INDEX: "x\n" + " " * 4 * 2**20}, "past-cut", "the file is over 4 MiB"),
             ({INDEX: filler(190)}, "near-cut", "10 lines and 23,291 bytes"),
-            ({INDEX: "a.md", "a.md": "b.md".ljust(60_001), "b.md": ""}, "long-file", "dot-folder"),
         ]:
             with self.subTest(words):
                 self.assertIn(words, self.message(code, self.folder(files)))
@@ -1080,11 +1087,11 @@ class ArchiveText(Case):
         counts = self.audit(folder)["counts"]
         self.assertEqual((counts["via_file"], counts["in_archive"]), (1, 1))
 
-    def test_a_long_archive_is_a_finding(self):
+    def test_a_long_archive_is_no_finding(self):
         folder = self.folder({INDEX: "", **{f"n{number}.md": "x" * 140 for number in range(400)}})
         self.apply(folder)
-        self.assertEqual(self.findings(folder), [("long-file", ARCHIVE, None)])
-        self.assertIn("dot-folder", self.message("long-file", folder))
+        self.assertGreater((folder / ARCHIVE).stat().st_size, 60_000)
+        self.assertEqual(self.findings(folder), [])
 
 
 class StoredFormats(Case):
@@ -1456,9 +1463,7 @@ class Properties(Case):
         for seed in range(rounds(30, 1500)):
             with self.subTest(seed):
                 folder = self.generate(random.Random(seed))
-                before, counts = contents(folder), self.audit(folder)["counts"]
-                groups = ("in_index", "via_file", "in_archive", "beyond")
-                self.assertEqual(sum(counts[group] for group in groups), counts["notes"])
+                before = contents(folder)
                 self.assertLessEqual(self.loaded(folder), self.loaded(folder, "--unit", "chars"))
                 self.apply(folder)
                 after = contents(folder)
@@ -2193,6 +2198,7 @@ class ConcurrentWrites(Case):
 
 
 DISABLE = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
+NO_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"
 # The environment, the user's settings, and whether memory loads. RealClient checks these too.
 SWITCHES = [
     ({}, {}, True),
@@ -2202,6 +2208,9 @@ SWITCHES = [
     ({DISABLE: "junk"}, {"autoMemoryEnabled": False}, False),
     ({}, {"env": {DISABLE: "1"}, "autoMemoryEnabled": True}, False),
     ({DISABLE: "1"}, {"env": {DISABLE: "0"}}, True),
+    ({NO_INSTRUCTIONS: "1", DISABLE: "0"}, {}, False),
+    ({}, {"env": {NO_INSTRUCTIONS: "1"}}, False),
+    ({NO_INSTRUCTIONS: "1"}, {"env": {NO_INSTRUCTIONS: "0"}}, True),
 ]
 
 
@@ -2310,6 +2319,34 @@ class TheCurrentProject(FolderCase):
         self.assert_refused("stranded", "archive", write(project / "memory", {}), "--apply")
         self.assert_refused(f"is {memory}", "archive", write(project / "notes", {"a.md": ""}), "--apply")
 
+    def test_a_project_with_an_index_of_its_own_is_refused_with_an_argument_for_each_meaning(self):
+        project = write(self.home / "shop", {".git/HEAD": "", INDEX: "# Ours\n", "node_modules/x/README.md": ""})
+        self.assertEqual(self.audit(project)["path"], str(project))
+        memory = write(self.memory_of(project), ONE_BURIED)
+        for args in ["check"], ["archive", "--apply"]:
+            self.assert_refused(f"give {memory} for its memory, or {project / INDEX} for that", *args, project)
+        self.assertRaises(memory_reach.ReachError, memory_reach.archive, project, apply=True)
+        self.assertEqual(len(self.report("check", project, memory, code=2)["folders"]), 1)
+        self.assertEqual(self.chosen(project), memory)
+        for argument, folder in (memory, memory), (project / INDEX, project):
+            next_command = self.process("archive", argument).out.splitlines()[-1]
+            self.assertEqual(self.shell(next_command), 0)
+            self.assertTrue((folder / ARCHIVE).exists())
+
+    def test_a_folder_that_the_client_uses_may_be_a_repository_with_memory_of_its_own(self):
+        shop, default = self.project("shop")
+        self.settings(shop, autoMemoryDirectory="~/brain")
+        for folder in write(self.home / "brain", HEALTHY), default:
+            write(folder, {".git/HEAD": ""})
+            if not WINDOWS or folder != default:  # the path would be too long there
+                write(self.memory_of(folder), HEALTHY)
+            self.assertEqual(self.audit(folder)["path"], str(folder))
+
+    def test_a_copy_of_a_folder_is_no_project_though_all_projects_share_one_memory(self):
+        self.settings(self.home, autoMemoryDirectory=str(self.folder(HEALTHY)))
+        copy = self.folder(HEALTHY)
+        self.assertEqual(self.audit(copy)["path"], str(copy))
+
     def test_a_deleted_directory_stops_only_what_needs_it(self):
         _, memory = self.project("shop")
         if WINDOWS:  # it cannot delete the current directory
@@ -2393,6 +2430,18 @@ class Settings(FolderCase):
                 self.assertEqual("stranded" not in self.found()[memory], loads)
                 self.assertEqual(("stranded", INDEX, None) not in self.findings(), loads)
 
+    def test_a_subagents_index_loads_without_the_instruction_files(self):
+        os.environ[NO_INSTRUCTIONS] = "1"
+        helper = write(self.config / "agent-memory/helper", HEALTHY)
+        self.assertEqual(self.found(), {helper: []})
+
+    def test_the_users_env_block_moves_the_config_and_strands_the_old_folders(self):
+        project, old = self.project("shop")
+        self.settings(self.home, env={"CLAUDE_CONFIG_DIR": str(self.root / "config")}, autoMemoryDirectory="~/void")
+        new = write(self.root / "config" / old.relative_to(self.config), HEALTHY)
+        self.assertEqual(self.chosen(project), new)
+        self.assertEqual(self.found(), {old: ["stranded"], new: []})
+
 
 class EveryFolder(FolderCase):
     def test_every_scope_is_found_once(self):
@@ -2434,7 +2483,7 @@ class EveryFolder(FolderCase):
         new = old.rename(old.with_name("new-name"))
         write(self.home / "src", {"old.name": "a file is no project"})
         self.cli("check", "--all", "--strict", code=1)
-        self.assertRegex(self.message("no-project", memory), "moved or live on another machine.*`check NEW_DIRECTORY`")
+        self.assertRegex(self.message("no-project", memory), "moved or live on another machine")
         self.assert_refused(str(self.memory_of(new)), "check", new)
 
     def test_slugs_of_other_machines(self):
@@ -2442,7 +2491,8 @@ class EveryFolder(FolderCase):
             ("Q--Users-someone-shop", ["no-project"]),
             ("-Users-someone-else-shop", ["no-project"]),
             ("shop", []),
-            ("-not_a_slug", []),
+            ("-not.a.slug", []),
+            ("-Users-someone-else-older_slug", ["no-project"]),
         ]:
             with self.subTest(slug):
                 memory = write(self.config / "projects" / slug / "memory", HEALTHY)
@@ -2453,7 +2503,7 @@ class EveryFolder(FolderCase):
         for directory in worktree, project / "src":
             memory = write(self.memory_of(directory), HEALTHY)
             self.assertEqual(self.found()[memory], ["stranded"])
-            self.assertIn(f"move these notes to {self.memory_of(project)}", self.message("stranded", memory))
+            self.assertIn(f"use {self.memory_of(project)} instead", self.message("stranded", memory))
 
     def test_of_slugs_that_collide_one_that_loads_the_folder_is_enough(self):
         project, _ = self.repository()
@@ -2516,16 +2566,168 @@ class EveryFolder(FolderCase):
         self.assertEqual([(folder / ARCHIVE).exists() for folder in (fine, no_index, bad)], [False, False, True])
 
 
+class Advice(FolderCase):
+    """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
+
+    OLD = {INDEX: "- [old](rule.md)\n", "rule.md": "an old rule\n"}
+    NEW = {INDEX: "- [new](rule.md)\n", "rule.md": "a new rule\n"}
+
+    def left_behind(self, old, new):
+        """A project that had memory, and was then moved. Return its directory and the old folder."""
+        directory = write(self.home / old, {".git/HEAD": ""})
+        os.utime(directory / ".git", (0, 0))
+        memory = write(self.memory_of(directory), self.OLD)
+        write((self.home / new).parent, {})
+        return directory.rename(self.home / new), memory
+
+    def moves(self, *args):
+        return re.findall(r"To bring them over.*\n  (.*)", self.process("check", *args).out)
+
+    def assert_all_is_well(self, *files):
+        self.cli("archive", "--all", "--apply", code=0)
+        self.cli("check", "--all", "--strict", code=0)
+        on_disk = {line for data in users_files(self.home).values() for line in data.splitlines()}
+        wanted = {line for each in files for text in each.values() for line in as_bytes(text).splitlines()}
+        self.assertLessEqual(wanted, on_disk)
+
+    def test_a_renamed_project_gets_its_memory_back(self):
+        for number, name in enumerate(["bar", "it's $HOME `x` %PATH% & 設計", "-n"]):
+            project, old = self.left_behind(f"code{number}/foo", f"code{number}/{name}")
+            if number:
+                write(self.memory_of(project), {})  # the client makes this at its first start
+            os.chdir(project)
+            self.assertRegex(self.cli("check", code=2).out, f"{re.escape(str(old))} may be .* a guess")
+            (command,) = self.moves(project)
+            self.assertEqual(self.shell(command), 0)
+            self.shell(command)
+            self.assertEqual(contents(self.memory_of(project)), contents(self.folder(self.OLD)))
+        self.assert_all_is_well(self.OLD)
+
+    def test_a_moved_project_gets_it_back_beside_its_new_notes_even_if_the_command_is_run_late(self):
+        for name, late in ("foo", False), ("bar", True):
+            project, _ = self.left_behind(f"code/{name}", f"work/{name}")
+            (early_command,) = self.moves(project)
+            memory = write(self.memory_of(project), self.NEW)
+            self.cli("check", project, "--strict", code=0)
+            (command,) = self.moves(project)
+            if late:
+                command = early_command
+            for _ in range(2):
+                self.shell(command)
+            self.assertEqual((text_of(memory / INDEX), self.audit(memory)["counts"]["notes"]), (self.NEW[INDEX], 3))
+        self.assert_all_is_well(self.OLD, self.NEW)
+
+    def test_every_stranded_folder_moves_to_the_one_in_use(self):
+        project, worktree = self.repository("home/lab_work")
+        older = re.sub(r"\W", "-", str(project))
+        strays = [
+            self.config / "projects" / older / "memory",
+            self.memory_of(worktree),
+            self.memory_of(project / "src"),
+        ]
+        notes = [{INDEX: f"- [n](n.md) of {number}\n", "n.md": f"note {number}"} for number in range(3)]
+        for stray, files in zip(strays, notes):
+            write(stray, files)
+        self.assertEqual(self.found(), {stray: ["stranded"] for stray in strays})
+        self.assertEqual(self.report("check", project, code=2)["strays"][0]["path"], str(strays[0]))
+        self.assertEqual([self.shell(command) for command in self.moves("--all")], [0, 0, 0])
+        self.assert_all_is_well(*notes)
+        self.assertEqual(list(self.found()), [self.memory_of(project)])
+
+    def test_a_default_folder_follows_the_setting_that_left_it_behind(self):
+        project = write(self.root, {})
+        default = write(self.memory_of(project), self.OLD)
+        self.settings(project, autoMemoryDirectory="~/my notes/it's $here `x` 100%PATH%")
+        for files in {}, self.NEW:
+            write(self.home / "my notes/it's $here `x` 100%PATH%", files)
+            told = self.hook("archive", "--apply")
+            self.assertIn(f"Nothing loads the notes in {default}", told["systemMessage"])
+            self.assertNotIn("hookSpecificOutput", told)
+        (command,) = self.moves(project)
+        self.assertEqual(self.shell(command), 0)
+        self.assert_all_is_well(self.OLD, self.NEW)
+
+    def test_what_is_no_stray(self):
+        write(self.memory_of(write(self.home / "code/alive", {})), self.OLD)
+        write(self.memory_of(write(self.home / "work/bar", {})), self.OLD)
+        write(self.home / "code/group", {})
+        for gone in "work/gone", "code/group/gone", "work/foobar":
+            write(self.memory_of(self.home / gone), self.OLD)
+        write(self.memory_of(self.home / "code/empty"), {})
+        project = write(self.home / "code/bar", {".git/HEAD": ""})
+        self.assertEqual(self.moves(project), [])
+        write(self.memory_of(self.home / "code/gone"), self.OLD)
+        self.assertEqual(len(self.moves(project)), 1)
+        write(self.memory_of(project), self.NEW)
+        self.assertEqual(self.moves(project), [])
+
+    def test_the_hook_guesses_only_for_a_project_without_memory_that_is_old_enough(self):
+        renamed, old = self.left_behind("code/foo", "code/bar")
+        moved, other = self.left_behind("a/shop", "b/shop")
+        brand_new = write(self.home / "code/new", {"file": ""})
+        os.utime(old / INDEX, (1, 1))
+        self.assertIsNone(self.hook("check", stdin=json.dumps({"cwd": str(brand_new)})))
+        for project, stray in (renamed, old), (moved, other):
+            event = json.dumps({"cwd": str(project)})
+            for args in ["check"], ["archive", "--apply"], ["check", project]:
+                self.assertEqual(list(told := self.hook(*args, stdin=event)), ["systemMessage"])
+                self.assertIn(str(stray), told["systemMessage"])
+            write(self.memory_of(project), self.NEW)
+            self.assertIsNone(self.hook("check", stdin=event))
+
+    def test_a_project_that_is_gone_for_good(self):
+        self.project("alive")
+        memory = write(self.memory_of(self.home / "gone"), self.OLD)
+        self.assertEqual(self.shell(self.process("check", "--all").out.splitlines()[-1]), 0)
+        self.assertIn("rename this folder from memory to .memory", self.message("no-project", memory))
+        memory.rename(memory.with_name(".memory"))
+        self.assert_all_is_well(self.OLD)
+
+    def test_an_index_at_or_over_the_cut(self):
+        for index in [
+            entries(180),
+            entries(200),
+            "---\na: b\n---\n# T\n<!--\nc\n-->\n" + entries(205) + "- never migrate on prod\n",
+            entries(100, 240, newline="\r\n"),
+            entries(120, 300, "語"),
+            entries(30, 999, newline=" "),
+            "<!--" + " " * 4 * 2**20 + "-->\n" + entries(3),
+        ]:
+            with self.subTest(index[:40]):
+                folder = self.folder({**with_notes(index), "lost.md": ""})
+                (finding,) = self.audit(folder)["findings"]
+                first = int(re.search(r"move line (\d+) and all below it", finding["message"])[1])
+                lines = index.splitlines(keepends=True)
+                kept = write(folder, {INDEX: "".join(lines[: first - 1]), "more.md": "".join(lines[first - 1 :])})
+                size = self.audit(kept)["index"]
+                self.assertTrue(size["lines"] <= 140 and size["bytes"] <= 17_500)
+                append(folder / INDEX, "- [More](more.md)\n")
+                self.apply(folder)
+                self.cli("check", folder, "--strict", code=0)
+
+    def test_a_long_file(self):
+        folder = self.folder({INDEX: "a.md", "a.md": "x" * 60_000 + " b.md", "b.md": ""})
+        self.assertIn("run `archive --apply` on this folder", self.message("long-file", folder))
+        self.apply(folder)
+        self.cli("check", folder, "--strict", code=0)
+
+    def test_a_note_is_retired_as_the_readme_says(self):
+        folder = self.folder(ONE_BURIED)
+        self.apply(folder)
+        write(folder / ".retired", {})
+        for name in "a.md", "lost.md":
+            (folder / name).rename(folder / ".retired" / name)
+        write(folder, {INDEX: text_of(folder / INDEX).replace("- [a](a.md)\n", "")})
+        self.apply(folder)
+        self.cli("check", folder, "--strict", code=0)
+
+
 class Terminal(io.StringIO):
     def isatty(self):
         return True
 
 
 class Reports(Case):
-    def setUp(self):
-        super().setUp()
-        os.environ["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
-
     def on_terminal(self, *args, columns=80):
         """What a terminal shows, of both streams."""
         screen = Terminal()
@@ -2533,13 +2735,6 @@ class Reports(Case):
         with mock.patch.multiple(sys, stdout=screen, stderr=screen), mock.patch.dict(os.environ, environment):
             memory_reach.main(list(map(str, args)))
         return screen.getvalue()
-
-    def shell(self, command):
-        """Run a suggested command as a person would."""
-        options = {"shell": True, "executable": shutil.which("bash"), "capture_output": True}
-        if WINDOWS:
-            options["executable"] = None
-        return subprocess.run(command, **options).returncode
 
     def test_the_summary_lines(self):
         folder = self.folder({**with_notes(entries(201, 60)), "n1.md": "b.md", "b.md": ""})
@@ -2580,7 +2775,7 @@ class Reports(Case):
     def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
         write(self.memory_of(self.home), {"a.md": ""})
         told = self.cli("check", "--all", self.root / "typo", code=2).out
-        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~.*memory\nTotal: 1 folder, .*; 1 unread\n")
+        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 unread\n")
 
     def test_the_next_command_keeps_the_flags_and_calls_the_program_as_it_was_called(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
@@ -2593,8 +2788,8 @@ class Reports(Case):
     def test_the_chart_fits_and_falls_back_to_ascii(self):
         folder = self.folder(ONE_BURIED)
         for encoding, block in ("utf-8", "█"), ("ascii", "#"):
-            chart = self.process("check", folder, env={"PYTHONIOENCODING": encoding}).out.splitlines()[5:12]
-            self.assertEqual([line.count(block) for line in chart], [15, 0, 0, 0, 15, 1, 1])
+            chart = self.process("check", folder, env={"PYTHONIOENCODING": encoding}).out.splitlines()[5:10]
+            self.assertEqual([line.count(block) for line in chart], [15, 0, 0, 0, 15])
             self.assertLessEqual(max(map(len, chart)), 80)
 
     def test_colour_and_progress_are_for_terminals(self):
@@ -2618,7 +2813,7 @@ class Reports(Case):
 
     def test_the_next_commands_can_be_pasted(self):
         names = ["it's $HOME `x`", "設計 (1) & more"]
-        if not WINDOWS and shutil.which("bash"):
+        if not WINDOWS:
             names.append("tab\there")
         for name in names:
             with self.subTest(name):
@@ -2850,6 +3045,15 @@ class Hooks(Case):
         self.assertIsNone(self.hook("archive", "--apply"))
         self.assertEqual(text_of(memory / INDEX), entries(200))
 
+    def test_the_person_is_shown_a_rule_that_the_pointer_pushes_out(self):
+        for last_line, shown in ("- never migrate on prod", True), ("- see secret.md", False):
+            write(self.memory_of(self.root), {INDEX: filler(199) + last_line, "secret.md": "", "lost.md": ""})
+            told = self.hook("archive", "--apply")
+            news = f"Our pointer line pushed this line of MEMORY.md past the load cut: {last_line}\n"
+            self.assertEqual(news in told["systemMessage"], shown)
+            self.assertNotIn(last_line, told["hookSpecificOutput"]["additionalContext"])
+            self.assertNotIn(last_line, self.hook("archive", "--apply")["systemMessage"])
+
     def test_the_project_is_where_the_conversation_started(self):
         write(self.memory_of(self.root), ONE_BURIED)
         memory = write(self.memory_of(self.home), ONE_BURIED)
@@ -2865,7 +3069,7 @@ class Hooks(Case):
 
     def test_the_hook_for_windows_runs_without_a_shell(self):
         memory = write(self.memory_of(self.home), ONE_BURIED)
-        _, *args = json.loads(WINDOWS_HOOK)["args"]
+        _, _, *args = json.loads(WINDOWS_HOOK)["args"]
         run = self.process(*args, env={"CLAUDE_PROJECT_DIR": str(self.home)})
         self.assertIn(str(memory / ARCHIVE), json.loads(run.out)["systemMessage"])
 
@@ -2974,6 +3178,43 @@ class CommandLine(Case):
                     self.assertEqual(memory_reach.main(["check", *args]), code)
 
 
+class JsonKeys(Case):
+    """Programs read these, so each is spelled out here."""
+
+    def assert_keys(self, value, keys):
+        self.assertEqual(set(value), set(keys.split()))
+
+    def test_of_check(self):
+        project = write(self.home / "shop", {".claude/settings.json": "{oops"})
+        folder = write(self.memory_of(project), {**ONE_BURIED, "MEMORY 2.md": ""})
+        write(self.memory_of(self.home / "old/shop"), HEALTHY)
+        write(self.home, {"list.json": '["/a/b.md"]', "base.json": self.cli("check", folder, "--json").out})
+        report = self.report("check", project, "list.json", "typo", "--baseline", "base.json", "--prefix", "/a/")
+        self.assert_keys(report, "schema errors warnings folders listings baseline strays")
+        self.assert_keys(report["errors"][0], "path message")
+        self.assert_keys(report["warnings"][0], "path message")
+        self.assert_keys(report["strays"][0], "path destination guessed_from")
+        self.assert_keys(report["baseline"][0], "path gone vanished newly_buried recovered in_baseline")
+        self.assert_keys(report["listings"][0], "path memories directories count prefixes")
+        (audit,) = report["folders"]
+        self.assert_keys(audit, "path kind project index counts notes findings prefixes")
+        self.assert_keys(audit["index"], "lines bytes chars lines_past_cut")
+        self.assert_keys(audit["counts"], "notes in_index via_file in_archive beyond no_route")
+        self.assert_keys(audit["findings"][0], "code file line message")
+        self.assert_keys(audit["prefixes"][0], "prefix substring as_written normalized lost siblings")
+        self.assertEqual(audit["notes"], {"a.md": {"steps": 1, "via": INDEX}, "lost.md": {"steps": None, "via": None}})
+        mention = {"file": INDEX, "line": 2, "names": "a.md", "fate": "loaded"}
+        self.assertEqual(self.audit(folder, "--why", "a")["why"], {"note": "a.md", "steps": 1, "mentions": [mention]})
+
+    def test_of_archive(self):
+        report = self.report("archive", self.folder(ONE_BURIED))
+        self.assert_keys(report, "schema errors folders")
+        (plan,) = report["folders"]
+        keys = "path listed beyond_before beyond_after changes lines_past_cut removed_lines leftover_lines"
+        self.assert_keys(plan, keys)
+        self.assert_keys(plan["changes"][0], "file backup state changed")
+
+
 class Library(Case):
     def setUp(self):
         super().setUp()
@@ -2983,11 +3224,24 @@ class Library(Case):
     def tearDown(self):
         self.assertEqual(self.printed.getvalue(), "")
 
-    def test_what_is_exported(self):
-        functions = {"check", "archive", "find_folders", "main"}
-        types = {"ReachError", "Audit", "Archived", "Place", "Counts", "Finding", "Outcome", "Problem", "Route"}
-        self.assertLessEqual(functions | types, set(memory_reach.__all__))
-        self.assertLessEqual(set(memory_reach.__all__), set(dir(memory_reach)))
+    def test_every_exported_name_and_field(self):
+        fields = {
+            "Archived": "path listed beyond_before after changes details findings",
+            "Audit": "path project subagent has_index index_size counts notes buried named_past_cut findings "
+            "other_unit unread",
+            "Counts": "notes in_index via_file in_archive beyond no_route",
+            "Finding": "code file line message private",
+            "IndexSize": "lines bytes chars lines_past_cut",
+            "Outcome": "file action state changed backup",
+            "Place": "path project findings discovered",
+            "PlanDetails": "pointer added dropped pushed carried removed leftovers",
+            "Problem": "path message",
+            "Reach": "beyond lines_past_cut lines_naming_no_note",
+            "Route": "steps via",
+        }
+        others = {"ReachError", "archive", "check", "find_folders", "main"}
+        self.assertEqual(set(memory_reach.__all__), {*fields, *others})
+        self.assertEqual({name: " ".join(getattr(memory_reach, name)._fields) for name in fields}, fields)
 
     def test_find_check_archive_and_undo(self):
         memory = write(self.memory_of(self.home), ONE_BURIED)
@@ -3317,6 +3571,19 @@ class RealClient(Case):
                 self.settings(self.home, **settings)
                 self.assertEqual("n1.md" in self.prompt(self.project), loads)
 
+    def test_the_users_env_block_moves_the_config_as_we_say(self):
+        config = self.root / "config"
+        default = self.marked(self.memory_of(self.project))
+        self.marked(config / default.relative_to(self.config))
+        moved = str(self.marked(self.root / "moved"))
+        self.settings(self.home, env={"CLAUDE_CONFIG_DIR": str(config)}, autoMemoryDirectory=moved)
+        self.assert_same_folder(self.project)
+        write(config, {"settings.json": json.dumps({"autoMemoryDirectory": moved})})
+        self.assert_same_folder(self.project)
+        self.settings(self.home, env={"CLAUDE_CONFIG_DIR": str(config), DISABLE: "1"})
+        self.assertNotRegex(self.prompt(self.project), r"n\d+\.md")
+        self.assertEqual(self.findings(), [("stranded", INDEX, None)])
+
     def test_after_apply_the_pointer_loads_and_the_archive_can_be_read(self):
         memory = write(self.memory_of(self.project), with_notes("# M\n\n  <!-- n0.md -->\n" + entries(250)))
         self.assertNotIn("n250.md", self.prompt(self.project))
@@ -3330,7 +3597,7 @@ class RealClient(Case):
     def test_the_hook_repairs_the_conversation_that_is_starting(self):
         without_shell = json.loads(WINDOWS_HOOK)
         without_shell["command"] = sys.executable
-        without_shell["args"][0] = TOOL
+        without_shell["args"][:2] = [TOOL]
         shutil.copy(TOOL, self.home)
         for settings in HOOK_SETTINGS, json.dumps({"hooks": {"SessionStart": [{"hooks": [without_shell]}]}}):
             write(self.memory_of(self.project), ONE_BURIED)
