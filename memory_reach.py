@@ -296,7 +296,7 @@ def check(folder: str | os.PathLike[str], *, unit: Unit = "bytes") -> Audit:
     read is in the result's `unread` instead.
     """
     with as_reach_errors():
-        return audit_folder(Folder(place_to_work_on(folder, unit)), unit)
+        return audit_folder(Folder(place_to_work_on(folder), unit))
 
 
 def archive(
@@ -313,50 +313,48 @@ def archive(
     which comes before the first write, and on a failure, whose `archived` says which file changed.
     """
     with as_reach_errors(), ExitStack() as stack:
-        place = place_to_work_on(folder, unit)
+        place = place_to_work_on(folder)
         if apply:
             stack.enter_context(locked(place.path))
-        contents = Folder(place)
-        plan = choose_plan(contents, unit, undo)
-        planned = preview(contents, plan, unit, undo)
+        contents = Folder(place, unit)
+        plan = choose_plan(contents, undo)
+        planned = preview(contents, plan, undo)
         if contents.unread and contents.index is not None and not undo:  # only now, as planning reads notes again
             message = "not every note could be read, so nothing was written; run again once they can be"
-            raise ReachError(message, unread=contents.unread)
+            raise ReachError(message, unread=list(contents.unread.values()))
         validate(contents, plan, force)
         if apply:
-            return carry_out(contents, plan, planned, unit)
+            return Writer(contents, plan).run(planned)
         return planned
 
 
-def audit_folder(folder: Folder, unit: Unit) -> Audit:
-    load = folder.load(folder.index, unit)
-    routes = walk(folder, load, folder.archive, depth=MAX_NOTES + 1)
+def audit_folder(folder: Folder) -> Audit:
+    routes = walk(folder, folder.load, folder.archive)
     notes = {name: routes.get(name) for name in folder.notes}
-    buried = [name for name, route in notes.items() if is_buried(route)]
+    in_reach = {name: route.via for name, route in notes.items() if route and route.steps <= REACH}
+    buried = [name for name in notes if name not in in_reach]
+    by_source = Counter(in_reach.values())
     at_step_one = {name for name, route in routes.items() if route.steps == 1}
-    findings = [
-        *blocking_findings(folder),
-        *encoding_findings(folder),
-        *cut_findings(folder, load, unit),
-        *hidden_findings(folder, load),
-        *link_findings(folder, load),
-        *long_file_findings(folder, at_step_one),
-        *file_findings(folder),
-        *archive_findings(folder, at_step_one, unit),
-    ]
     return Audit(
         path=folder.place.path,
         project=folder.place.project,
         subagent=folder.subagent,
         has_index=folder.index is not None,
-        index_size=load.size,
-        counts=count_notes(notes.values()),
+        index_size=folder.load.size,
+        counts=Counts(
+            notes=len(notes),
+            in_index=by_source[INDEX],
+            via_file=len(in_reach) - by_source[INDEX] - by_source[ARCHIVE],
+            in_archive=by_source[ARCHIVE],
+            beyond=len(buried),
+            no_route=len(notes.keys() - routes.keys()),
+        ),
         notes=notes,
         buried=buried,
-        named_past_cut=frozenset(buried) & folder.named_in(load.text_in("past-cut")),
-        findings=findings,
-        other_unit=reach_by_other_unit(folder, load, unit),
-        unread=folder.unread,
+        named_past_cut=frozenset(buried) & folder.named_in(folder.load.text_in("past-cut")),
+        findings=list(all_findings(folder, at_step_one)),
+        other_unit=reach_by_other_unit(folder),
+        unread=list(folder.unread.values()),
     )
 
 
@@ -365,31 +363,30 @@ def load_index(data: bytes, unit: Unit, subagent: bool, share: float = 1) -> Loa
     codec = codec_of(data)
     pieces: list[tuple[Zone, str]] = []
     if codec != "utf-8":
-        pieces.append(("frontmatter", BOM))  # read as UTF-8, it takes room too
+        pieces.append(("frontmatter", BOM))  # the client reads this file as UTF-8, so even its BOM takes room
     if subagent:
         pieces.append(("loaded", decode(data)))
-        file_excess = 0
     else:
         pieces.extend(split_dropped(decode(data)))
-        file_excess = max(len(data) - MAX_INDEX, 0)
+    is_too_large = len(data) > MAX_INDEX and not subagent
 
     untrimmed = "".join(measured_text(zone, text, codec) for zone, text in pieces)
     measured = untrimmed.strip(BLANKS)
     loaded = ""
-    if not file_excess:
+    if not is_too_large:
         loaded = cut(measured, unit, codec, share)
     lost = measured[len(loaded) :].removeprefix("\n")
 
-    room = len(untrimmed)
+    cut_position = len(untrimmed)
     if lost:
-        room = len(untrimmed.rstrip(BLANKS)) - len(lost)
+        cut_position = len(untrimmed.rstrip(BLANKS)) - len(lost)
     size = IndexSize(
         lines=count_lines(measured),
         bytes=size_of(measured, "bytes", codec),
         chars=size_of(measured, "chars", codec),
         lines_past_cut=count_lines(lost),
     )
-    return Load(number_parts(pieces, room, codec), loaded, size, file_excess)
+    return Load(number_parts(pieces, cut_position, codec), loaded, size, is_too_large)
 
 
 def cut(text: str, unit: Unit, codec: str, share: float) -> str:
@@ -408,7 +405,7 @@ def cut(text: str, unit: Unit, codec: str, share: float) -> str:
     return lines[:last_line_end]
 
 
-def walk(folder: Folder, load: Load, archive: bytes | None, depth: int) -> dict[str, Route]:
+def walk(folder: Folder, load: Load, archive: bytes | None, depth: int = sys.maxsize) -> dict[str, Route]:
     """The shortest route to each file that is at most `depth` steps away, given this index and archive."""
     routes = dict.fromkeys(folder.named_in(load.loaded), Route(1, INDEX))
     level = list(routes)
@@ -425,43 +422,51 @@ def walk(folder: Folder, load: Load, archive: bytes | None, depth: int) -> dict[
     return routes
 
 
-def choose_plan(folder: Folder, unit: Unit, undo: bool) -> Plan:
+class Plan(NamedTuple):
+    """What the two files are to hold. None means no file. Preview, apply and undo all work from one of these."""
+
+    new_index: bytes | None
+    new_archive: bytes | None
+
+
+def choose_plan(folder: Folder, undo: bool) -> Plan:
+    as_it_is = Plan(folder.index, folder.archive)
     if folder.index is None:
-        return plan_nothing(folder)
-    if not undo and needs_no_archive(folder, unit):
-        return plan_nothing(folder)
+        return as_it_is
+    if folder.place.discovered and not undo and not is_ours(folder.archive) and not folder.reach().beyond:
+        return as_it_is  # nobody asked for this folder by name, and it needs no archive
     if line := merge_conflict_line(folder.index):
         raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
-    if undo:
-        return plan_undo(folder, displaced_file(folder))
-    return plan_archive(folder, unit)
+    if not undo:
+        return plan_archive(folder, folder.unit)
+    if folder.has_foreign_archive:
+        return Plan(IndexText(folder.index).without_pointer, folder.archive)
+    return Plan(IndexText(folder.index).without_pointer, displaced_file(folder))
 
 
 def plan_archive(folder: Folder, unit: Unit) -> Plan:
+    """One pointer line in the index, and an archive that lists each note which that index will not name."""
     index = IndexText(folder.index or b"")
-    named = folder.named_in(folder.load(index.bare, unit).loaded)
+    new_index = index.without_pointer
+    named = folder.named_in(load_index(new_index, unit, folder.subagent).loaded)
     carried = text_to_carry(folder.archive)
     user_names_it = ARCHIVE in named
-    has_content = bool(carried or folder.notes.keys() - named)
-    if not has_content and folder.archive is not None and not is_ours(folder.archive):
-        return plan_nothing(folder)
-    if not has_content and not (user_names_it and is_ours(folder.archive)):
-        return plan_for(folder, index.bare, None)
-    new_index = index.bare
+    if not carried and folder.notes.keys() <= named:  # the archive would be empty
+        if folder.has_foreign_archive:
+            return Plan(folder.index, folder.archive)
+        if folder.archive is None or not user_names_it:  # or else a line of the user's would lead nowhere
+            return Plan(new_index, None)
     if index.our_line or not user_names_it:
         new_index = place_pointer(folder, index)
-    new_archive = draft_archive(folder, folder.load(new_index, unit), carried)
+    new_archive = draft_archive(folder, load_index(new_index, unit, folder.subagent), carried)
     if (folder.archive or b"").replace(b"\r\n", b"\n") == new_archive:  # git's autocrlf changes line ends
-        return plan_for(folder, new_index, folder.archive)
-    return plan_for(folder, new_index, new_archive)
+        return Plan(new_index, folder.archive)
+    return Plan(new_index, new_archive)
 
 
-def plan_undo(folder: Folder, displaced: bytes | None) -> Plan:
-    """Take our line and our archive out. `displaced` is the file that --force replaced, if any."""
-    bare = IndexText(folder.index or b"").bare
-    if folder.archive is None or is_ours(folder.archive):
-        return plan_for(folder, bare, displaced)
-    return plan_for(folder, bare, folder.archive)
+# ======================================================================================
+# Writing, part 1: the lock, the refusals and the one writer
+# ======================================================================================
 
 
 class Change(NamedTuple):
@@ -482,27 +487,12 @@ class Change(NamedTuple):
         return "update"
 
 
-class Plan(NamedTuple):
-    """What is to become of the two files. Preview, apply and undo all work from one of these."""
-
-    index_change: Change
-    archive_change: Change
-
-    @property
-    def changes(self) -> list[Change]:
-        """In the order of writing, which is such that the pointer never leads nowhere."""
-        if is_ours(self.archive_change.new):
-            return [self.archive_change, self.index_change]
-        return [self.index_change, self.archive_change]
-
-    @property
-    def pending(self) -> list[Change]:
-        return [change for change in self.changes if change.action]
-
-
-# ======================================================================================
-# Writing, part 1: the lock, the refusals and the one writer
-# ======================================================================================
+def changes_of(folder: Folder, plan: Plan) -> list[Change]:
+    """In the order of writing, which is such that the pointer never leads nowhere."""
+    changes = [Change(INDEX, folder.index, plan.new_index), Change(ARCHIVE, folder.archive, plan.new_archive)]
+    if is_ours(plan.new_archive):
+        changes.reverse()
+    return changes
 
 
 @contextmanager
@@ -525,16 +515,17 @@ def locked(path: str) -> Iterator[None]:
 
 def validate(folder: Folder, plan: Plan, force: bool) -> None:
     """Every refusal that can be foreseen. A preview goes through these too."""
-    if plan.archive_change.action or is_ours(plan.archive_change.new):
+    pending = [change.file for change in changes_of(folder, plan) if change.action]
+    if ARCHIVE in pending or is_ours(plan.new_archive):
         require_own_name(folder)
-    if plan.archive_change.action and folder.archive is not None and not is_ours(folder.archive) and not force:
+    if ARCHIVE in pending and folder.has_foreign_archive and not force:
         raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
-    if not plan.pending:
+    if not pending:
         return
     backups = folder.path(BACKUPS)
     if file_type(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
-    targets = [os.path.realpath(folder.path(change.file)) for change in plan.pending]
+    targets = [os.path.realpath(folder.path(file)) for file in pending]
     for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise ReachError(f"{path} is read-only; make it writable and run again")
@@ -548,22 +539,11 @@ def require_own_name(folder: Folder) -> None:
     status = os.lstat(path)
     if not stat.S_ISREG(status.st_mode):
         raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
-    others = [folder.path(name) for name in (INDEX, *folder.notes, *folder.tree.conflict_copies)]
+    others = [folder.path(name) for name in (INDEX, *folder.notes, *folder.conflict_copies)]
     is_linked = status.st_nlink > 1 or any(same_place(path, link) for link in filter(os.path.islink, others))
     has_other_case = ARCHIVE not in os.listdir(folder.place.path)
     if is_linked or has_other_case:
         raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
-
-
-def carry_out(folder: Folder, plan: Plan, planned: Archived, unit: Unit) -> Archived:
-    writer = Writer(folder, plan)
-    try:
-        after = writer.run(unit) or planned.after
-    except FAILURES as failure:
-        failed = planned._replace(after=None, changes=writer.outcomes())
-        facts = "; ".join(map(what_became_of, failed.changes))
-        raise ReachError(f"{explain(failure)}. {facts}", archived=failed) from failure
-    return planned._replace(after=after, changes=writer.outcomes())
 
 
 class Writer:
@@ -572,29 +552,33 @@ class Writer:
     def __init__(self, folder: Folder, plan: Plan) -> None:
         self.folder = folder
         self.plan = plan
+        self.changes = changes_of(folder, plan)
         self.backups: dict[str, str] = {}
         self.changed: set[str] = set()
         self.in_doubt: set[str] = set()  # the files that have failed, if the run stops now
 
-    def run(self, unit: Unit) -> Reach | None:
-        """Return the folder's reach as read from disk afterwards, or None if nothing had to change."""
-        for step in self._check, self._back_up, self._write:
-            for change in self.plan.pending:
-                self.in_doubt = {change.file}
-                step(change)
-        reach = None
-        if self.changed:
-            self.in_doubt = self.changed
-            reach = self._read_back(unit)
-            self.in_doubt = set()
-        hide_backups_from_git(self.folder)  # also those that version 0.1.0 made
-        for change in self.plan.changes:
-            tidy_backups(self.folder, change)
-        return reach
+    def run(self, planned: Archived) -> Archived:
+        after = planned.after
+        try:
+            for step in self._check, self._back_up, self._write:
+                for change in self.changes:
+                    if change.action:
+                        self.in_doubt = {change.file}
+                        step(change)
+            if self.changed:
+                self.in_doubt = self.changed
+                after = self._read_back()
+                self.in_doubt = set()
+            tidy_backups(self.folder, self.changes)
+        except FAILURES as failure:
+            failed = planned._replace(after=None, changes=self._outcomes())
+            facts = "; ".join(map(what_became_of, failed.changes))
+            raise ReachError(f"{explain(failure)}. {facts}", archived=failed) from failure
+        return planned._replace(after=after, changes=self._outcomes())
 
-    def outcomes(self) -> list[Outcome]:
+    def _outcomes(self) -> list[Outcome]:
         outcomes = []
-        for change in self.plan.changes:
+        for change in self.changes:
             changed = change.file in self.changed
             state: State = "unchanged"
             if change.file in self.in_doubt:
@@ -613,9 +597,9 @@ class Writer:
         if change.old is None:
             return
         kind: BackupKind = "bak"
-        if change.file == ARCHIVE and not is_ours(change.old):
+        if change.file == ARCHIVE and self.folder.has_foreign_archive:
             kind = "forced"
-        elif change.file == ARCHIVE and count_removed_lines(change):
+        elif change.file == ARCHIVE and count_removed_lines(change.old, change.new):
             kind = "kept"
         self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
@@ -691,14 +675,14 @@ class Writer:
                         self.changed.remove(file)
             sync_file(opened.fileno())
 
-    def _read_back(self, unit: Unit) -> Reach:
+    def _read_back(self) -> Reach:
         """Read the whole folder afresh. Until that agrees with the plan, nothing is confirmed."""
-        folder = Folder(self.folder.place)
-        reach = folder.reach(unit)
-        if is_ours(self.plan.archive_change.new) and (reach.beyond or folder.unread):
+        folder = Folder(self.folder.place, self.folder.unit)
+        reach = folder.reach()
+        if is_ours(self.plan.new_archive) and (reach.beyond or folder.unread):
             raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
-        if self.plan.archive_change.action:
-            require_stored(folder.archive, self.plan.archive_change.new, ARCHIVE)
+        if ARCHIVE in self.changed:
+            require_stored(folder.archive, self.plan.new_archive, ARCHIVE)
         return reach
 
 
@@ -760,7 +744,7 @@ def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o77
                 with unless_refused():
                     copystat(target, path)  # on Linux, and only there, this copies extended attributes and ACLs
             with unless_refused():
-                os.chmod(path, like.st_mode & mode_mask)
+                os.chmod(path, like.st_mode & mode_mask | stat.S_IWUSR)
             file.write(data)
             file.flush()
             sync_file(file.fileno())
@@ -908,15 +892,17 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
     return path
 
 
-def tidy_backups(folder: Folder, change: Change) -> None:
-    """Prune one file's routine backups, and mark a forced one that has been put back."""
-    backups = list_backups(folder, change.file)
-    routine = [backup for backup in backups if backup.kind == "bak"]
-    for backup in routine[1:-KEEP_BACKUPS]:
-        patiently(partial(os.unlink, backup.path))
-    for backup in backups:
-        if backup.kind == "forced" and read_file(backup.path) == change.new:
-            patiently(partial(os.replace, backup.path, backup.path.removesuffix("forced") + "restored"))
+def tidy_backups(folder: Folder, changes: list[Change]) -> None:
+    """Prune the routine backups, and mark a forced one that has been put back."""
+    hide_backups_from_git(folder)  # also those that version 0.1.0 made
+    for change in changes:
+        backups = list_backups(folder, change.file)
+        routine = [backup for backup in backups if backup.kind == "bak"]
+        for backup in routine[1:-KEEP_BACKUPS]:
+            patiently(partial(os.unlink, backup.path))
+        for backup in backups:
+            if backup.kind == "forced" and read_file(backup.path) == change.new:
+                patiently(partial(os.replace, backup.path, backup.path.removesuffix("forced") + "restored"))
 
 
 # ======================================================================================
@@ -1147,14 +1133,6 @@ CONFLICT_COPY = re.compile(r"""(?x)
 """)
 
 
-class Tree(NamedTuple):
-    """What a folder holds, by paths relative to it."""
-
-    notes: list[str]
-    conflict_copies: list[str]
-    unread: list[Problem]
-
-
 @contextmanager
 def errors_about(path: str) -> Iterator[None]:
     """Have an OS error name this file. Many name none, and others only a temporary one."""
@@ -1292,7 +1270,7 @@ def parent_name(path: str) -> str:
     return os.path.basename(os.path.dirname(path))
 
 
-def markdown_files(root: str, directory: str, unread: list[Problem]) -> Iterator[str]:
+def markdown_files(root: str, directory: str, unread: dict[str, Problem]) -> Iterator[str]:
     """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
     if directory.count("/") > MAX_DEPTH:
         raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
@@ -1309,11 +1287,11 @@ def markdown_files(root: str, directory: str, unread: list[Problem]) -> Iterator
     except OSError as error:
         if not directory:
             raise
-        unread.append(Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}"))
+        unread[directory] = Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}")
 
 
-def list_folder(root: str) -> Tree:
-    unread: list[Problem] = []
+def list_folder(root: str, unread: dict[str, Problem]) -> list[str]:
+    """The .md files other than the index and the archive, by their paths from the folder."""
     paths = list(islice(markdown_files(root, "", unread), MAX_NOTES + 3))  # a wrong folder can be a whole disk
     for own in INDEX, ARCHIVE:
         if own in paths:
@@ -1322,46 +1300,48 @@ def list_folder(root: str) -> Tree:
             paths = [path for path in paths if path.lower() != own.lower()]
     if len(paths) > MAX_NOTES:
         raise ReachError(f"it holds more than the limit of {MAX_NOTES:,} notes; is this a memory folder?")
-    conflict_copies = set(filter(CONFLICT_COPY.search, paths))
-    return Tree(sorted(set(paths) - conflict_copies), sorted(conflict_copies), unread)
+    return sorted(paths)
 
 
 class Folder:
     """A memory folder. Of each note it keeps the frontmatter and, once they are asked for, the links."""
 
-    def __init__(self, place: Place) -> None:
+    def __init__(self, place: Place, unit: Unit) -> None:
+        if unit not in OTHER_UNIT:
+            raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
         self.place = place
+        self.unit = unit
         self.spellings = (place.path, os.path.realpath(place.path))
         self.subagent = any(parent_name(path) in AGENT_SCOPES for path in self.spellings)
-        self.tree = list_folder(place.path)
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
-        self._unread: dict[str, Problem] = {}
-        self._links: dict[str, set[str]] = {}
+        self.unread: dict[str, Problem] = {}
+        self.links = cache(self._links)  # each walk asks again
         self._prefix = os.path.join(place.path, "")
-        self.notes = {name: self._read_frontmatter(name) for name in self.tree.notes}
-        own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
+        self.notes: dict[str, str] = {}
+        self.conflict_copies = []
+        for name in list_folder(place.path, self.unread):
+            if CONFLICT_COPY.search(name):
+                self.conflict_copies.append(name)
+            else:
+                self.notes[name] = self._read_frontmatter(name)
         self.titles = {name: loose(stated_name(frontmatter)) for name, frontmatter in self.notes.items()}
+        own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
         self.catalog = Catalog(self.titles, own_names, self._is_own_directory)
         self.prefilter = Prefilter(self.titles)
         self.archive = None
         if may_be(stat.S_IFREG, self.path(ARCHIVE)):
             self.archive = read_file(self.path(ARCHIVE))
+        self.has_foreign_archive = self.archive is not None and not is_ours(self.archive)
         self.index = read_file(self.path(INDEX))  # last, to give other writers the least time to outdate it
-
-    @property
-    def unread(self) -> list[Problem]:
-        return [*self.tree.unread, *self._unread.values()]
+        self.load = load_index(self.index or b"", unit, self.subagent)
 
     def path(self, name: str) -> str:
         return self._prefix + to_disk(name)
 
-    def load(self, index: bytes | None, unit: Unit) -> Load:
-        return load_index(index or b"", unit, self.subagent)
-
-    def reach(self, unit: Unit) -> Reach:
+    def reach(self) -> Reach:
         """With the index and the archive as they were read."""
-        return self.reach_with(self.load(self.index, unit), self.archive)
+        return self.reach_with(self.load, self.archive)
 
     def reach_with(self, load: Load, archive: bytes | None) -> Reach:
         buried = self.notes.keys() - walk(self, load, archive, REACH).keys()
@@ -1373,7 +1353,7 @@ class Folder:
         try:
             data, self.sizes[name] = read_start(self.path(name), MAX_SCAN)
         except (OSError, ReachError) as error:
-            self._unread[name] = Problem(self.path(name), f"cannot be read: {cause_of(error)}")
+            self.unread[name] = Problem(self.path(name), f"cannot be read: {cause_of(error)}")
             return b""
         return data
 
@@ -1391,12 +1371,6 @@ class Folder:
         if not text:
             return ()
         return self.catalog.scan(text, source.removesuffix(base_name(source)))
-
-    def links(self, note: str) -> set[str]:
-        """The other files that a note names. Each walk asks again, so they are kept."""
-        if note not in self._links:
-            self._links[note] = self.named_in_file(self.read(note), note) - {note}
-        return self._links[note]
 
     def links_from(self, sources: list[str], archive: bytes | None, known: Container[str]) -> Iterator[tuple[str, str]]:
         """Each source with each file that it names, though `known` ones may be left out.
@@ -1420,6 +1394,9 @@ class Folder:
         """The first lines of a note's body. Only an archive needs them, so they are not kept."""
         _, body = self._split(note, decode(self.read(note)))
         return opening_lines(body)
+
+    def _links(self, note: str) -> set[str]:
+        return self.named_in_file(self.read(note), note)
 
     def _read_frontmatter(self, name: str) -> str:
         """Every note passes through here once, so its encoding is checked here too."""
@@ -1599,9 +1576,13 @@ STAR_EMPHASIS = re.compile(rf"""(?x)
     ( [^\s*.] (?: [^*\n]* [^\s*] )? )       # nor *.md
     \*
 """)
-# As in _see a_note.md_. An underscore inside a word, in any script, neither opens nor closes.
-OPENING_UNDERSCORES = re.compile(rf"_(?<![{LETTERS}`/]_)_*")
-UP_TO_CLOSING_UNDERSCORES = re.compile(r"(\S.*?)(?<![\s_])_+(?![\w`]|\.\w)")
+OPENING = rf"_(?<![{LETTERS}`/]_)_*(?=[^\s_])"  # an underscore inside a word, in any script, opens nothing
+UNDERSCORED = re.compile(rf"""(?mx)
+    {OPENING} (?P<phrase> .*? )             # as in _see a_note.md_
+    (?: (?<![\s_]) (?P<closing> _+ ) (?! [\w`] | \.\w )
+      | (?={OPENING}) | $                   # it always matches, so that no text is searched twice
+    )
+""")
 WORD_CHARACTER = rf"[-{LETTERS}./\\%~*?{{}}#]"  # with what paths, anchors and globs are made of
 POSSIBLE_NAME = re.compile(rf"""(?x)
     (?<! {WORD_CHARACTER} ) {WORD_CHARACTER}*?
@@ -1673,13 +1654,6 @@ def has_several_words(stem: str) -> bool:
     return bool(SEPARATOR.search(words)) and words.strip("-_0123456789") != ""
 
 
-def underscored_phrases(text: str) -> Iterator[str]:
-    """What is set in emphasis by underscores. Names hold underscores too, so the text itself keeps them all."""
-    for after_opening in OPENING_UNDERSCORES.split(text)[1:]:
-        if phrase := UP_TO_CLOSING_UNDERSCORES.match(after_opening):
-            yield phrase[1]
-
-
 def possible_names(prose: str) -> Iterator[set[str]]:
     """The words that may be names, in batches, so that a huge text needs little memory."""
     for markup in MARKUP:
@@ -1734,8 +1708,9 @@ class Catalog:
         wikilinks = set(WIKILINK.findall(text))
         for link in wikilinks:
             yield self.find_wikilink(link, directory)
-        text = "\n".join([text, *underscored_phrases(text)])
-        text = self._escape_odd_names(text)
+        # Names hold underscores too, so those of emphasis stay, and each such phrase is added without them.
+        phrases = {match["phrase"] for match in UNDERSCORED.finditer(text) if match["closing"]}
+        text = self._escape_odd_names("\n".join([text, *phrases]))
         for target in set(LINK_TARGET.findall(text)):
             yield self.find_written(target, directory)
         for words in possible_names(LINK_TARGET.sub(" ", text)):
@@ -1951,9 +1926,9 @@ def archive_text(archive: bytes | None) -> str:
     return with_unix_newlines(as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM))
 
 
-def listed_names(archive: bytes | None) -> list[str]:
+def listed_names(archive: bytes | None) -> Collection[str]:
     entries = map(re.compile(ENTRY).match, without_fences(archive_text(archive)).split("\n"))
-    return list(dict.fromkeys(entry[1] for entry in entries if entry))
+    return dict.fromkeys(entry[1] for entry in entries if entry)
 
 
 def others_lines(text: str) -> list[str]:
@@ -1984,10 +1959,10 @@ def text_to_carry(archive: bytes | None) -> str:
     return "\n".join(lines_with_blanks[filled[0] : filled[-1] + 1])
 
 
-def count_removed_lines(change: Change) -> int:
+def count_removed_lines(old_archive: bytes | None, new_archive: bytes | None) -> int:
     """How many lines of others the archive has now, and will lack."""
-    old = Counter(filter(str.strip, others_lines(archive_text(change.old))))
-    new = Counter(others_lines(archive_text(change.new)))
+    old = Counter(filter(str.strip, others_lines(archive_text(old_archive))))
+    new = Counter(others_lines(archive_text(new_archive)))
     return sum((old - new).values())
 
 
@@ -2165,8 +2140,8 @@ class IndexText:
         self.text = text.removeprefix(BOM)
         self.bom = text.removesuffix(self.text)
         self.our_line = re.search(OUR_LINE, self.text)
-        self.bare_text = without_our_lines(self.text)
-        self.bare = self._encode(self.bare_text)
+        self._other_text = without_our_lines(self.text)
+        self.without_pointer = self._encode(self._other_text)
 
     def placements(self) -> Iterator[bytes]:
         """The index with one pointer in it, for each place where that may stand, best first."""
@@ -2174,7 +2149,7 @@ class IndexText:
             start, end = self.our_line.span()
             updated = self.text[:start] + POINTER + self.text[end:]
             yield self._encode(without_our_lines(updated, start + len(POINTER)))
-        text = self.bare_text
+        text = self._other_text
         top = body_line_start(text)
         under_title = top
         if title := re.compile(TITLE).match(text, skip_all(ABOVE_TITLE, text, top)):
@@ -2206,10 +2181,10 @@ def dropped_words(index: bytes) -> list[str]:
 
 def place_pointer(folder: Folder, index: IndexText) -> bytes:
     """The index with the pointer where it loads, and where it neither hides a line nor uncovers one."""
-    dropped = dropped_words(index.bare)
+    dropped = dropped_words(index.without_pointer)
     for placed in index.placements():
-        load = folder.load(placed, "bytes")
-        if load.file_excess:
+        load = load_index(placed, "bytes", folder.subagent)
+        if load.is_too_large:
             raise ReachError(f"no pointer would load, as {INDEX} would be over {MAX_INDEX // MIB} MiB; shorten it")
         keeps_meaning = folder.subagent or dropped_words(placed) == dropped
         if POINTER in load.loaded and keeps_meaning:
@@ -2217,70 +2192,53 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
     raise ReachError(f"there is no safe place for the pointer at the top of {INDEX}; start it with a `# Title` line")
 
 
-def plan_for(folder: Folder, index: bytes | None, archive: bytes | None) -> Plan:
-    return Plan(Change(INDEX, folder.index, index), Change(ARCHIVE, folder.archive, archive))
+def users_lines(load: Load, *zones: Zone) -> list[Part]:
+    return [line for line in load.lines_in(*zones) if not re.match(OUR_LINE, line.text)]
 
 
-def plan_nothing(folder: Folder) -> Plan:
-    return plan_for(folder, folder.index, folder.archive)
-
-
-def users_loaded_lines(load: Load) -> list[Part]:
-    return [line for line in load.lines_in("loaded") if not re.match(OUR_LINE, line.text)]
-
-
-def plan_details(folder: Folder, plan: Plan, before: Load, after: Load, undo: bool) -> PlanDetails:
-    pushed = users_loaded_lines(before)[len(users_loaded_lines(after)) :]
-    carried = text_to_carry(plan.archive_change.new).split("\n")
+def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDetails:
+    pushed = users_lines(folder.load, "loaded")[len(users_lines(after, "loaded")) :]
     leftovers = []
-    if undo and plan.archive_change.new is None:
-        leftovers = [line for line in after.lines_in(*BODY) if ARCHIVE in folder.named_in(line.text)]
+    if undo and plan.new_archive is None:
+        leftovers = [line for line in users_lines(after, *BODY) if ARCHIVE in folder.named_in(line.text)]
     pointer = None
-    if our_line := re.search(OUR_LINE, decode(plan.index_change.new or b"")):
+    if our_line := re.search(OUR_LINE, decode(plan.new_index or b"")):
         pointer = our_line[0]
-    old_names = dict.fromkeys(listed_names(plan.archive_change.old))
-    new_names = dict.fromkeys(listed_names(plan.archive_change.new))
+    old_names = listed_names(folder.archive)
+    new_names = listed_names(plan.new_archive)
     return PlanDetails(
         pointer=pointer,
         added=[name for name in new_names if name not in old_names],
         dropped=[name for name in old_names if name not in new_names],
         pushed={line.line: line.text.rstrip() for line in pushed},
-        carried=sum(1 for line in carried if line.strip()),
-        removed=count_removed_lines(plan.archive_change),
+        carried=sum(1 for line in text_to_carry(plan.new_archive).split("\n") if line.strip()),
+        removed=count_removed_lines(folder.archive, plan.new_archive),
         leftovers={line.line: line.text.rstrip() for line in leftovers},
     )
 
 
-def needs_no_archive(folder: Folder, unit: Unit) -> bool:
-    """A folder that nobody asked for by name is left alone while it has nothing buried and no archive."""
-    if not folder.place.discovered or is_ours(folder.archive):
-        return False
-    return folder.reach(unit).beyond == 0
-
-
-def preview(folder: Folder, plan: Plan, unit: Unit, undo: bool) -> Archived:
-    old_load = folder.load(plan.index_change.old, unit)
-    new_load = folder.load(plan.index_change.new, unit)
-    before = folder.reach_with(old_load, plan.archive_change.old)
+def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
+    new_load = load_index(plan.new_index or b"", folder.unit, folder.subagent)
+    before = folder.reach()
     after = before
-    if plan.pending:
-        after = folder.reach_with(new_load, plan.archive_change.new)
-    if after.beyond and is_ours(plan.archive_change.new) and folder.index is not None:
-        raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
     outcomes = []
-    for change in plan.changes:
+    for change in changes_of(folder, plan):
         state: State = "unchanged"
         if change.action:
             state = "planned"
         outcomes.append(Outcome(folder.path(change.file), change.action, state, changed=False, backup=None))
+    if plan != Plan(folder.index, folder.archive):
+        after = folder.reach_with(new_load, plan.new_archive)
+    if after.beyond and is_ours(plan.new_archive) and folder.index is not None:
+        raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
     return Archived(
         path=folder.place.path,
-        listed=len(listed_names(plan.archive_change.new)),
+        listed=len(listed_names(plan.new_archive)),
         beyond_before=before.beyond,
         after=after,
         changes=outcomes,
-        details=plan_details(folder, plan, old_load, new_load, undo),
-        findings=blocking_findings(folder),
+        details=plan_details(folder, plan, new_load, undo),
+        findings=list(blocking_findings(folder)),
     )
 
 
@@ -2362,10 +2320,10 @@ def sameness_key(path: str) -> str:
     return re.sub(r"(?<!\d)_|_(?!\d)", "", stem)  # 1_11 and 11_1 differ
 
 
-def link_findings(folder: Folder, load: Load) -> Iterator[Finding]:
+def link_findings(folder: Folder) -> Iterator[Finding]:
     entry_lines: dict[str, int] = {}
     dead = []
-    for link in index_links(load):
+    for link in index_links(folder.load):
         if link.is_wikilink:
             candidates = folder.catalog.find_wikilink(link.target, "")
         else:
@@ -2405,16 +2363,11 @@ def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> I
 # ======================================================================================
 
 
-LONGEST_LINES = 3  # how many of them `past-cut` names
-
-
-def lost_lines_remark(count: int) -> str:
-    """To follow a sentence on the lines past the cut."""
-    if count == 0:
-        return ""
-    if count == 1:
-        return " (1 names no note, so no archive brings it back)"
-    return f" ({count} name no note, so no archive brings them back)"
+def lines_past_cut_text(reach: Reach) -> str:
+    text = f"the load cut drops {counted(reach.lines_past_cut, 'line')} of {INDEX}"
+    if reach.lines_naming_no_note:
+        text += f" ({reach.lines_naming_no_note} naming no note, which no archive brings back)"
+    return text
 
 
 def merge_conflict_line(index: bytes) -> int | None:
@@ -2430,72 +2383,78 @@ def merge_conflict_line(index: bytes) -> int | None:
     return None
 
 
-def blocking_findings(folder: Folder) -> list[Finding]:
+def all_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]:
+    yield from blocking_findings(folder)
+    yield from encoding_findings(folder)
+    yield from cut_findings(folder)
+    yield from hidden_findings(folder)
+    yield from link_findings(folder)
+    yield from long_file_findings(folder, at_step_one)
+    for name, size in folder.sizes.items():
+        if size > MAX_SCAN:
+            message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
+            yield Finding("partly-scanned", name, None, message, private=True)
+    for name in folder.conflict_copies:
+        message = "a sync-conflict copy, not counted as a note; merge it into the original and delete it"
+        yield Finding("conflict-copy", name, None, message, private=True)
+    if folder.index is not None and is_ours(folder.archive) and not folder.unread:
+        yield from archive_findings(folder, at_step_one)
+
+
+def blocking_findings(folder: Folder) -> Iterator[Finding]:
     """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
-    findings = list(folder.place.findings)
+    yield from folder.place.findings
     if folder.index is None and folder.notes:
         advice = "create it, even empty, and run `archive`"
         for name in folder.notes:
             if name.lower() == INDEX.lower():
                 advice = f"rename {name} to {INDEX}"
-        findings.append(Finding("stranded", INDEX, None, f"there is no index, so nothing loads these notes; {advice}"))
+        yield from stranded(f"there is no index, so nothing loads these notes; {advice}")
     if line := merge_conflict_line(folder.index or b""):
         message = "git's conflict markers start here; keep the lines that you want and delete the markers"
-        findings.append(Finding("merge-conflict", INDEX, line, message))
-    return findings
+        yield Finding("merge-conflict", INDEX, line, message)
 
 
 def encoding_findings(folder: Folder) -> Iterator[Finding]:
-    index = folder.index or b""
-    if line := first_garbled_line(index):
-        fault = "has bytes that are not UTF-8 text"
-        if codec_of(index) != "utf-8":
-            fault = f"is {codec_of(index).upper()}, not UTF-8"
-        yield Finding("encoding", INDEX, line, f"the index {fault}, so the client garbles some of it; save it as UTF-8")
+    if line := first_garbled_line(folder.index or b""):
+        yield Finding("encoding", INDEX, line, "this is not UTF-8 text, so the client garbles it; save it as UTF-8")
     for name, line in folder.garbled.items():
         message = "this is not UTF-8 text, so its pointers and its description may be lost; save it as UTF-8"
         yield Finding("encoding", name, line, message, private=True)
 
 
-def cut_advice(folder: Folder, load: Load, unit: Unit) -> str:
-    """It deletes nothing, and leaves room for the link, our pointer and new entries."""
-    line = 1  # of a file that is too large, even the part that is dropped must go
-    if not load.file_excess:
-        line = load_index(folder.index or b"", unit, folder.subagent, ROOMY).first_line_past_cut()
-    move = f"move line {line} and all below it into a new note"
-    return f"{move}, link that from the index, and run `archive --apply` on this folder"
-
-
-def cut_findings(folder: Folder, load: Load, unit: Unit) -> Iterator[Finding]:
-    lines = load.size.lines
+def cut_findings(folder: Folder) -> Iterator[Finding]:
+    """The advice deletes nothing, and leaves room for the link, our pointer and new entries."""
+    load = folder.load
+    unit = folder.unit
     size = load.size.size_in(unit)
-    if load.size.lines_past_cut:
-        message = f"{counted(load.size.lines_past_cut, 'line')} from here on cannot load"
-        message += lost_lines_remark(folder.reach_with(load, None).lines_naming_no_note)
-        if load.file_excess:
-            message += f", as the file is over {MAX_INDEX // MIB} MiB"
-        elif size > MAX_SIZE:
-            sizes = Counter({line.line: size_of(line.text, unit, "utf-8") for line in load.lines_in(*BODY)})
-            longest = [f"{number} ({length:,} {unit})" for number, length in sizes.most_common(LONGEST_LINES)]
-            message += f"; longest lines: {', '.join(longest)}"
-        yield Finding("past-cut", INDEX, load.first_line_past_cut(), f"{message}; {cut_advice(folder, load, unit)}")
-    elif lines >= NEAR_CUT * MAX_LINES or size >= NEAR_CUT * MAX_SIZE:
-        room = f"{counted(MAX_LINES - lines, 'line')} and {MAX_SIZE - size:,} {unit}"
-        yield Finding("near-cut", INDEX, None, f"room for only {room} more; {cut_advice(folder, load, unit)}")
-
-
-def hidden_findings(folder: Folder, load: Load) -> Iterator[Finding]:
-    hidden = folder.named_in(load.text_in(*DROPPED)) - {ARCHIVE}
-    if not hidden:
+    if load.size.lines < NEAR_CUT * MAX_LINES and size < NEAR_CUT * MAX_SIZE and not load.size.lines_past_cut:
         return
-    hidden -= folder.named_in(load.text_in(*BODY))
-    for line in load.lines_in(*DROPPED):
-        where = "frontmatter"
-        if line.zone == "comment":
-            where = "a comment"
-        for name in sorted(folder.named_in(line.text) & hidden):
-            hidden.remove(name)
-            message = f"{name} is named only in {where}, which never loads; move it out"
+    first_to_move = load_index(folder.index or b"", unit, folder.subagent, ROOMY).first_line_past_cut()
+    detail = ""
+    if load.is_too_large:
+        first_to_move = 1  # what is dropped counts toward this limit
+        detail = f", as the file is over {MAX_INDEX // MIB} MiB"
+    elif size > MAX_SIZE:
+        sizes = Counter({line.line: size_of(line.text, unit, "utf-8") for line in load.lines_in(*BODY)})
+        longest = [f"{number} ({length:,} {unit})" for number, length in sizes.most_common(3)]
+        detail = f"; longest lines: {', '.join(longest)}"
+    advice = f"move line {first_to_move} and all below it into a new note, link that from the index, "
+    advice += "and run `archive --apply` on this folder"
+    if load.size.lines_past_cut:
+        fact = f"from here on, {lines_past_cut_text(folder.reach())}"
+        yield Finding("past-cut", INDEX, load.first_line_past_cut(), f"{fact}{detail}; {advice}")
+    else:
+        room = f"{counted(MAX_LINES - load.size.lines, 'line')} and {MAX_SIZE - size:,} {unit}"
+        yield Finding("near-cut", INDEX, None, f"room for only {room} more; {advice}")
+
+
+def hidden_findings(folder: Folder) -> Iterator[Finding]:
+    told = {ARCHIVE, *folder.named_in(folder.load.text_in(*BODY))}
+    for line in folder.load.lines_in(*DROPPED):
+        for name in sorted(folder.named_in(line.text) - told):
+            told.add(name)
+            message = f"{name} is named only in this {line.zone}, which never loads; move it out"
             yield Finding("hidden-entry", INDEX, line.line, message, private=True)
 
 
@@ -2516,55 +2475,22 @@ def long_file_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Findin
             yield Finding("long-file", note, None, f"{fact}; {advice}", private=True)
 
 
-def file_findings(folder: Folder) -> Iterator[Finding]:
-    for name, size in folder.sizes.items():
-        if size > MAX_SCAN:
-            message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
-            yield Finding("partly-scanned", name, None, message, private=True)
-    for name in folder.tree.conflict_copies:
-        message = "a sync-conflict copy, not counted as a note; merge it into the original and delete it"
-        yield Finding("conflict-copy", name, None, message, private=True)
-
-
-def archive_findings(folder: Folder, at_step_one: Collection[str], unit: Unit) -> Iterator[Finding]:
-    if not is_ours(folder.archive) or folder.unread:
-        return
-    if ARCHIVE not in at_step_one:
-        yield Finding("stale-archive", ARCHIVE, None, "the loaded index does not name it; run `archive --apply`")
-        return
-    units: set[Unit] = {unit, "bytes"}  # an archive made by the cautious default is good for either
+def archive_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]:
+    units: set[Unit] = {folder.unit, "bytes"}  # an archive made by the cautious default is good for either
     advice = "run `archive --apply`"
     try:
-        if not all(plan_archive(folder, each).pending for each in units):
+        if ARCHIVE in at_step_one and Plan(folder.index, folder.archive) in [
+            plan_archive(folder, unit) for unit in units
+        ]:
             return
     except ReachError as refusal:
         advice = str(refusal)
-    yield Finding("stale-archive", ARCHIVE, None, f"it or its pointer line is out of date; {advice}")
+    yield Finding("stale-archive", ARCHIVE, None, f"it is out of date, or no loaded line leads to it; {advice}")
 
 
-def is_buried(route: Route | None) -> bool:
-    return route is None or route.steps > REACH
-
-
-def count_notes(routes: Collection[Route | None]) -> Counts:
-    in_reach = [route.via for route in routes if route and not is_buried(route)]
-    in_index = in_reach.count(INDEX)
-    in_archive = in_reach.count(ARCHIVE)
-    return Counts(
-        notes=len(routes),
-        in_index=in_index,
-        via_file=len(in_reach) - in_index - in_archive,
-        in_archive=in_archive,
-        beyond=len(routes) - len(in_reach),
-        no_route=list(routes).count(None),
-    )
-
-
-def reach_by_other_unit(folder: Folder, load: Load, unit: Unit) -> Reach | None:
-    if load.size.bytes == load.size.chars:
-        return None
-    other = folder.load(folder.index, OTHER_UNIT[unit])
-    if other.loaded == load.loaded:
+def reach_by_other_unit(folder: Folder) -> Reach | None:
+    other = load_index(folder.index or b"", OTHER_UNIT[folder.unit], folder.subagent)
+    if other.loaded == folder.load.loaded:
         return None
     return folder.reach_with(other, folder.archive)
 
@@ -2645,7 +2571,7 @@ class Load(NamedTuple):
     parts: list[Part]
     loaded: str
     size: IndexSize
-    file_excess: int  # bytes by which the whole file is over MAX_INDEX
+    is_too_large: bool  # so that none of it loads
 
     def text_in(self, *zones: Zone) -> str:
         return "\n".join(part.text for part in self.parts if part.zone in zones)
@@ -3172,22 +3098,16 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
         return []
 
 
-def place_to_work_on(folder: str | os.PathLike[str], unit: Unit) -> Place:
-    """Check the arguments that the public functions share."""
-    if unit not in OTHER_UNIT:
-        raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
-    path = usable_path(os.fspath(folder))
-    if isinstance(folder, Place):
-        place = folder
-    else:
-        place = Finder().named(path)
-    require_index(place)
-    return place
+def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
+    if not isinstance(folder, Place):
+        folder = Finder().named(os.fspath(folder))
+    require_index(folder)
+    return folder
 
 
 def require_index(place: Place) -> None:
     """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
-    path = place.path
+    path = usable_path(place.path)
     if link := dangling_link(os.path.join(path, INDEX)):
         target = os.readlink(link)
         raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
@@ -3227,15 +3147,14 @@ def holds_any(path: str, *names: str) -> bool:
 
 def holds_memory(path: str) -> bool:
     """Whether there is an index or a note here. In doubt there is, so that the trouble gets reported."""
-    try:
-        if holds_any(path, INDEX) or dangling_link(path):
-            return True
-        if file_type(path, follow_symlinks=True) != stat.S_IFDIR:
-            return False
-        tree = list_folder(path)
-    except FAILURES:
+    if holds_any(path, INDEX) or dangling_link(path):
         return True
-    return bool(tree.notes or tree.unread)
+    unread: dict[str, Problem] = {}
+    with suppress(*FAILURES):
+        if not may_be(stat.S_IFDIR, path):
+            return False
+        return not all(map(CONFLICT_COPY.search, list_folder(path, unread))) or bool(unread)
+    return True
 
 
 def looks_like_memory(path: str) -> bool:
@@ -3725,10 +3644,10 @@ class Why(NamedTuple):
     mentions: list[Mention]  # the hops of its route or, if it has none, all that names it even so
 
 
-def first_mentions(folder: Folder, source: str, name: str, unit: Unit) -> dict[Fate, Mention]:
+def first_mentions(folder: Folder, source: str, name: str) -> dict[Fate, Mention]:
     """The first line of `source` that names a file, for each fate that such a line has."""
     if source == INDEX:
-        parts = folder.load(folder.index, unit).parts
+        parts = folder.load.parts
     else:
         parts = [Part("loaded", 1, decode(folder.read(source)))]
     first: dict[Fate, Mention] = {}
@@ -3759,22 +3678,22 @@ def note_called(folder: Folder, asked: str) -> str:
     raise ReachError(f"no single note is called {asked}; {advice}")
 
 
-def trace_note(folder: Folder, asked: str, unit: Unit) -> Why:
+def trace_note(folder: Folder, asked: str) -> Why:
     note = note_called(folder, asked)
-    routes = walk(folder, folder.load(folder.index, unit), folder.archive, depth=MAX_NOTES + 1)
+    routes = walk(folder, folder.load, folder.archive)
     mentions: list[Mention] = []
     if note not in routes:
         sources = [INDEX, *(name for name in folder.notes if name != note)]
         if folder.archive:
             sources.append(ARCHIVE)
         for source in sources:
-            mentions += first_mentions(folder, source, note, unit).values()
+            mentions += first_mentions(folder, source, note).values()
         return Why(note, None, mentions)
     name = note
     while name != INDEX:
         source = routes[name].via
         without_line = Mention(source, None, name, "loaded")
-        mentions.append(first_mentions(folder, source, name, unit).get("loaded", without_line))
+        mentions.append(first_mentions(folder, source, name).get("loaded", without_line))
         name = source
     return Why(note, routes[note].steps, mentions[::-1])
 
@@ -4328,10 +4247,6 @@ def was_changed(archived: Archived) -> bool:
     return archived.after is not None and any(outcome.changed for outcome in archived.changes)
 
 
-def lines_past_cut_text(lines: int, naming_no_note: int) -> str:
-    return f"the load cut drops {counted(lines, 'line')} of {INDEX}{lost_lines_remark(naming_no_note)}"
-
-
 def was_created(archived: Archived) -> bool:
     """Whether this run made the archive, which --force does over another's file."""
     first = archived.changes[0]
@@ -4400,7 +4315,7 @@ def print_archive_totals(out: Screen, options: Options, folders: Sequence[Archiv
     cut_short = [archived.after for archived in folders if archived.after and archived.after.lines_past_cut]
     if cut_short:
         lines = sum(reach.lines_past_cut for reach in cut_short)
-        text = lines_past_cut_text(lines, sum(reach.lines_naming_no_note for reach in cut_short))
+        text = lines_past_cut_text(Reach(0, lines, sum(reach.lines_naming_no_note for reach in cut_short)))
         out.prose(f"In {counted(len(cut_short), 'folder')}, {text}. `check` says which lines to move.", "yellow")
 
 
@@ -4508,7 +4423,7 @@ def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[Ne
             for_agent=f"{fact} Search that folder when the index has nothing on a topic.",
         )
     if reach and reach.lines_past_cut:
-        fact = f"In {path}, {lines_past_cut_text(reach.lines_past_cut, reach.lines_naming_no_note)}."
+        fact = f"In {path}, {lines_past_cut_text(reach)}."
         yield News(
             for_person=f"{fact} To see which lines to move: {our_command(out, 'check', argument_for(path))}",
             for_agent=f"{fact} Search that file when its loaded part has nothing on a topic.",
@@ -4690,19 +4605,19 @@ def check_report(place: Place, options: Options) -> Report:
         listing = read_listing(place.path)
         prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
         return Report(place.path, listing=listing, prefixes=prefixes)
-    folder = Folder(place_to_work_on(place, options.unit))
+    folder = Folder(place_to_work_on(place), options.unit)
     if options.hook:
         reach = None
         if folder.index is not None:
-            reach = folder.reach(options.unit)
-        findings = blocking_findings(folder)
+            reach = folder.reach()
+        findings = list(blocking_findings(folder))
         if options.strict:
-            findings = audit_folder(folder, options.unit).findings
-        return Report(place.path, reach=reach, findings=findings, unread=folder.unread)
-    audit = audit_folder(folder, options.unit)
+            findings = audit_folder(folder).findings
+        return Report(place.path, reach=reach, findings=findings, unread=list(folder.unread.values()))
+    audit = audit_folder(folder)
     why = None
     if options.why:
-        why = trace_note(folder, options.why, options.unit)
+        why = trace_note(folder, options.why)
     prefixes = [match_prefix(prefix, ("/" + name for name in audit.notes)) for prefix in options.prefix]
     return Report(place.path, audit, why, prefixes=prefixes, unread=audit.unread)
 
@@ -4713,7 +4628,7 @@ def archive_report(place: Place, options: Options) -> Report:
         return Report(place.path, archived=archived, findings=archived.findings)
     pushed_out = []
     if archived.details.pushed:
-        folder = Folder(place)
+        folder = Folder(place, options.unit)
         pushed_out = [line for line in archived.details.pushed.values() if not folder.named_in(line)]
     return Report(
         place.path, archived=archived, reach=archived.after, findings=archived.findings, pushed_out=pushed_out

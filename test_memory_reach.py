@@ -426,6 +426,7 @@ class Pointers(Case):
             "_ship_it.md_",
             "_see ship_it.md_",
             "_ship_it.md has `the_` rest_",
+            "_ship_it.md has it._",
             "__see ship_it__",
             "見て*ship_it.md*です",
             "見て_ship_it.md_です",
@@ -847,7 +848,7 @@ class Findings(Case):
     def test_messages_say_what_to_do(self):
         too_wide = entries(26, 999).replace("n7.md ", "n7.md " + "y" * 100)
         for files, code, words in [
-            (with_notes(filler(203) + "n1.md"), "past-cut", "4 lines from here on cannot load (3 name no note"),
+            (with_notes(filler(203) + "n1.md"), "past-cut", "drops 4 lines of MEMORY.md (3 naming no note"),
             ({INDEX: filler(204)}, "past-cut", "move line 141 and all below it"),
             ({INDEX: too_wide}, "past-cut", "longest lines: 7 (1,099 bytes), 1"),
             ({INDEX: "x\n" + " " * 4 * 2**20}, "past-cut", "the file is over 4 MiB"),
@@ -862,6 +863,10 @@ class Findings(Case):
         self.assertEqual(self.findings(folder), [])
         write(folder, {"lost.md": "reworded"})
         self.assertEqual(self.findings(folder), [("stale-archive", ARCHIVE, None)])
+
+    def test_without_an_index_no_archive_is_called_stale(self):
+        write(self.memory_of(self.home), {ARCHIVE: MARK, "a.md": ""})
+        self.assertEqual(self.findings("--all"), [("stranded", INDEX, None)])
 
     def test_strict_fails_on_any_finding(self):
         folder = self.folder({INDEX: filler(190)})
@@ -1376,7 +1381,7 @@ class ApplyAndUndo(Case):
 
     def test_a_full_index_is_told_though_nothing_is_buried(self):
         folder = self.folder(with_notes(entries(201) + filler(3)))
-        news = "the load cut drops 5 lines of MEMORY.md (3 name no note"
+        news = "the load cut drops 5 lines of MEMORY.md (3 naming no note"
         self.assertIn(news, self.cli("archive", folder, "--apply", code=0).out)
         told = self.cli("archive", folder, code=0).out
         self.assertIn("nothing to do", told)
@@ -1632,6 +1637,14 @@ class LinksAndModes(Case):
                 (folder / name).chmod(0o500)
                 self.assert_refused("read-only", "archive", folder, "--apply")
                 (folder / name).chmod(0o700)
+
+    @posix_only
+    def test_an_archive_beside_a_read_only_index_can_be_updated(self):
+        folder = self.folder({INDEX: ARCHIVE, "a.md": ""})
+        (folder / INDEX).chmod(0o444)
+        with self.ordinary_user():
+            self.apply(folder)
+            self.assertEqual(self.apply(write(folder, {"b.md": ""}))["listed"], 2)
 
     @posix_only
     def test_a_dangling_symlink_is_named_with_its_target(self):
@@ -3063,7 +3076,7 @@ class Hooks(Case):
 
     def test_it_scans_no_note_beyond_the_first_step(self):
         write(self.memory_of(self.root), {INDEX: "a.md", "a.md": "b.md", "b.md": "c.md", "c.md": ""})
-        with mock.patch.object(memory_reach.Folder, "links", autospec=True, return_value=["b.md"]) as links:
+        with mock.patch.object(memory_reach.Folder, "_links", autospec=True, return_value=["b.md"]) as links:
             self.assertIn("1 note", self.hook("check")["systemMessage"])
         self.assertEqual([call.args[1] for call in links.call_args_list], ["a.md"])
 
