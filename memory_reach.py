@@ -55,7 +55,7 @@ import posixpath
 import re
 import stat
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
@@ -1189,16 +1189,10 @@ def read_file(path: str) -> bytes | None:
 
 def first_garbled_line(data: bytes) -> int | None:
     """The first line that is not UTF-8 text. A NUL is the sign of UTF-16."""
-    end = data.find(b"\0")
-    if end < 0:
-        end = len(data)
-    try:
-        data[:end].decode()
-    except UnicodeDecodeError as error:
-        end = error.start
-    if end == len(data):
-        return None
-    return data.count(b"\n", 0, end) + 1
+    text = data.decode("utf-8", "surrogateescape")
+    if garbled := re.search("[\0\udc80-\udcff]", text):
+        return text.count("\n", 0, garbled.start()) + 1
+    return None
 
 
 def from_disk(name: str) -> str:
@@ -1345,8 +1339,8 @@ class Folder:
 
     def reach_with(self, load: Load, archive: bytes | None) -> Reach:
         buried = self.notes.keys() - walk(self, load, archive, REACH).keys()
-        naming_no_note = [line for line in load.lines_in("past-cut") if not self.named_in(line.text)]
-        return Reach(len(buried), load.size.lines_past_cut, len(naming_no_note))
+        naming_no_note = sum(1 for line in load.lines_in("past-cut") if not self.named_in(line.text))
+        return Reach(len(buried), load.size.lines_past_cut, naming_no_note)
 
     def read(self, name: str) -> bytes:
         """The one way to read a note. One that cannot be read counts as empty, and goes into `unread`."""
@@ -1476,14 +1470,6 @@ MERE_MARKUP = r"""(?x)
 """
 
 
-class Summary(NamedTuple):
-    """What a note's frontmatter says for the archive. A field that it lacks is empty."""
-
-    description: str
-    type: str
-    modified: str
-
-
 def split_frontmatter(note: str) -> tuple[str, str]:
     """A note's frontmatter, from the line end before its first field, and the start of its body."""
     text = with_unix_newlines(note[:MAX_FRONTMATTER])
@@ -1542,13 +1528,14 @@ def stated_name(frontmatter: str) -> str:
     return ""
 
 
-def summarize(frontmatter: str) -> Summary:
-    fields: dict[str, str] = {}
+def fields_in(frontmatter: str) -> dict[str, str]:
+    """Those that the archive needs, as written. One that a note lacks is empty."""
+    fields: dict[str, str] = defaultdict(str)
     for key, value in re.findall(OTHER_FIELD, frontmatter):
         fields.setdefault(key.lower(), value)
-    for key, value in re.findall(NESTED_FIELD, fields.get("metadata", "")):
+    for key, value in re.findall(NESTED_FIELD, fields["metadata"]):
         fields.setdefault(key.lower(), value)
-    return Summary(scalar(fields.get("description", "")), fields.get("type", ""), fields.get("modified", ""))
+    return fields
 
 
 # ======================================================================================
@@ -1576,11 +1563,11 @@ STAR_EMPHASIS = re.compile(rf"""(?x)
     ( [^\s*.] (?: [^*\n]* [^\s*] )? )       # nor *.md
     \*
 """)
-OPENING = rf"_(?<![{LETTERS}`/]_)_*(?=[^\s_])"  # an underscore inside a word, in any script, opens nothing
 UNDERSCORED = re.compile(rf"""(?mx)
-    {OPENING} (?P<phrase> .*? )             # as in _see a_note.md_
-    (?: (?<![\s_]) (?P<closing> _+ ) (?! [\w`] | \.\w )
-      | (?={OPENING}) | $                   # it always matches, so that no text is searched twice
+    _ (?<! [{SPACED}`/] _ ) _* (?=[^\s_])               # as in _see a_note.md_
+    (?P<phrase> .*? )
+    (?: (?P<closing> (?<![\s_]) _+ (?! [\w`] | \.\w ) | (?<=\.md) _ (?![{SPACED}]) )
+      | (?<![{LETTERS}]) (?=_) | $                      # it always matches, so that no text is searched twice
     )
 """)
 WORD_CHARACTER = rf"[-{LETTERS}./\\%~*?{{}}#]"  # with what paths, anchors and globs are made of
@@ -1800,10 +1787,7 @@ class Catalog:
             name = unwrapped
         if "*" in name:
             return ()
-        candidates = self.find_written(name, directory)
-        if not candidates and word.startswith("_") and word.endswith(".md_"):  # emphasis that another script touches
-            return self.find_written(word.strip("_"), directory)
-        return candidates
+        return self.find_written(name, directory)
 
     def _escape_odd_names(self, text: str) -> str:
         """Percent-encode each note's name that would not pass for one word, such as `plan (old).md`."""
@@ -1915,7 +1899,7 @@ DATE = r"""(?ax)
 
 def is_ours(archive: bytes | None) -> bool:
     """Whether the archive starts with our mark. A merge may have put a conflict marker above it."""
-    start = with_unix_newlines(decode((archive or b"")[:MAX_PATH]))
+    start = with_unix_newlines(decode((archive or b"")[:ONE_READ]))
     return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
 
 
@@ -1931,32 +1915,29 @@ def listed_names(archive: bytes | None) -> Collection[str]:
     return dict.fromkeys(entry[1] for entry in entries if entry)
 
 
-def others_lines(text: str) -> list[str]:
+def others_lines(text: str) -> Iterator[str]:
     """The lines of an archive that neither a release of this tool nor a merge wrote. Blank ones are among them."""
-    prose = without_fences(text).split("\n")  # in a fence, every line is someone else's
     known = {MARK, ARCHIVE_TITLE, *ARCHIVE_ADVICE, EARLIER_ADVICE}
-    if any(map(re.compile(CONFLICT_MARKER).match, prose)):
-        known.add("=======")  # elsewhere it underlines a heading
     generated = re.compile(f"{ENTRY}|{CONFLICT_MARKER}")
-    lines = []
-    for line, outside_fence in zip(text.split("\n"), prose):
+    for line, outside_fence in zip(text.split("\n"), without_fences(text).split("\n")):  # a fence is all theirs
+        if outside_fence.startswith("<<<<<<<"):
+            known.add("=======")  # the next one; any other underlines a heading
         if outside_fence.rstrip() not in known and not generated.match(outside_fence):
-            lines.append(line)
-    return lines
+            yield line
+        elif line == "=======":
+            known.remove(line)
 
 
 def text_to_carry(archive: bytes | None) -> str:
-    """What others added to our archive, as they wrote it, less blank lines at its start and end."""
+    """What others added to our archive, as they wrote it, less the empty lines at its start and end."""
     text = archive_text(archive)
     has_our_header = any(advice in text for advice in (*ARCHIVE_ADVICE, EARLIER_ADVICE))
-    if not has_our_header and listed_names(archive):  # an earlier script of this name wrote its own header
-        lines = dropwhile(lambda line: not re.match(BULLET, line), text.split("\n"))
-        text = "\n".join(lines)
-    lines_with_blanks = others_lines(text)
-    filled = [number for number, line in enumerate(lines_with_blanks) if line.strip()]
-    if not filled:
+    if not has_our_header and listed_names(archive):  # an older script of this name wrote a header of its own
+        text = "\n".join(dropwhile(lambda line: not re.match(BULLET, line), text.split("\n")))
+    carried = "\n".join(others_lines(text))
+    if carried.isspace():
         return ""
-    return "\n".join(lines_with_blanks[filled[0] : filled[-1] + 1])
+    return carried.strip("\n")
 
 
 def count_removed_lines(old_archive: bytes | None, new_archive: bytes | None) -> int:
@@ -1990,13 +1971,13 @@ def first_readable(candidates: Iterable[str]) -> str:
     return "(no description)"
 
 
-def describe_notes(folder: Folder, summaries: dict[str, Summary]) -> dict[str, str]:
+def describe_notes(folder: Folder, fields_by_note: dict[str, dict[str, str]]) -> dict[str, str]:
     """Each note's description, else its first line that is no boilerplate, else its first line."""
     descriptions = {}
     openings = {}
-    for name, summary in summaries.items():
-        if summary.description:
-            descriptions[name] = first_readable([summary.description])
+    for name, fields in fields_by_note.items():
+        if description := scalar(fields["description"]):
+            descriptions[name] = first_readable([description])
         else:
             openings[name] = folder.opening(name)
     notes_by_line = Counter(line for opening in openings.values() for line in set(opening))
@@ -2006,18 +1987,18 @@ def describe_notes(folder: Folder, summaries: dict[str, Summary]) -> dict[str, s
     return descriptions
 
 
-def seconds_of(text: str) -> float | None:
-    """The first date in a text, as a number to sort by. One without a zone counts as UTC."""
+def seconds_of(text: str) -> float:
+    """The first date in a text as a number to sort by, or else 0. One without a zone counts as UTC."""
     found = re.search(DATE, text)
     if not found:
-        return None
+        return 0
     from datetime import date
 
     field = found.groupdict("0")
     try:
         days = date(int(field["year"]), int(field["month"]), int(field["day"])).toordinal()
     except ValueError:
-        return None
+        return 0
     zone_minutes = int(field["zone_minutes"])
     if field["zone_hours"].startswith("-"):
         zone_minutes = -zone_minutes
@@ -2026,18 +2007,13 @@ def seconds_of(text: str) -> float | None:
     return 60 * minutes + float(field["second"])
 
 
-def is_standing_rule(name: str, summary: Summary) -> bool:
-    """Whether a note's type, by its frontmatter or else by its name, is `feedback` or `user`."""
-    stated = scalar(summary.type).lower()
-    if stated in NOTE_TYPES:
-        return stated in ("feedback", "user")
-    return bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
-
-
-def archive_order(name: str, summary: Summary) -> tuple[bool, float, str]:
+def archive_order(name: str, fields: dict[str, str]) -> tuple[bool, float, str]:
     """A key that puts standing rules first, then the newest. It never depends on a file's time stamp."""
-    seconds = seconds_of(summary.modified) or seconds_of(name) or 0
-    return not is_standing_rule(name, summary), -seconds, nfc(name)
+    stated_type = scalar(fields["type"]).lower()
+    is_rule = stated_type in ("feedback", "user")
+    if stated_type not in NOTE_TYPES:
+        is_rule = bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
+    return not is_rule, -(seconds_of(fields["modified"]) or seconds_of(name)), nfc(name)
 
 
 def spell(folder: Folder, name: str) -> str:
@@ -2056,9 +2032,9 @@ def draft_archive(folder: Folder, load: Load, carried: str) -> bytes:
     """The archive that goes with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
-    summaries = {name: summarize(frontmatter) for name, frontmatter in folder.notes.items()}
-    unnamed.sort(key=lambda name: (name in routes, archive_order(name, summaries[name])))
-    descriptions = describe_notes(folder, summaries)
+    fields_by_note = {name: fields_in(frontmatter) for name, frontmatter in folder.notes.items()}
+    unnamed.sort(key=lambda name: (name in routes, archive_order(name, fields_by_note[name])))
+    descriptions = describe_notes(folder, fields_by_note)
     lines = [MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""]
     for name in unnamed:
         lines.append(f"- `{spell(folder, name)}`: {descriptions[name]}")
@@ -2436,8 +2412,10 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
         first_to_move = 1  # what is dropped counts toward this limit
         detail = f", as the file is over {MAX_INDEX // MIB} MiB"
     elif size > MAX_SIZE:
-        sizes = Counter({line.line: size_of(line.text, unit, "utf-8") for line in load.lines_in(*BODY)})
-        longest = [f"{number} ({length:,} {unit})" for number, length in sizes.most_common(3)]
+        from heapq import nlargest
+
+        sizes = ((size_of(line.text, unit, "utf-8"), line.line) for line in load.lines_in(*BODY))
+        longest = [f"{number} ({length:,} {unit})" for length, number in nlargest(3, sizes, key=lambda pair: pair[0])]
         detail = f"; longest lines: {', '.join(longest)}"
     advice = f"move line {first_to_move} and all below it into a new note, link that from the index, "
     advice += "and run `archive --apply` on this folder"
@@ -2576,21 +2554,16 @@ class Load(NamedTuple):
     def text_in(self, *zones: Zone) -> str:
         return "\n".join(part.text for part in self.parts if part.zone in zones)
 
-    def lines_in(self, *zones: Zone) -> list[Part]:
-        return numbered_lines(part for part in self.parts if part.zone in zones)
+    def lines_in(self, *zones: Zone) -> Iterator[Part]:
+        """Each line of these zones that is not blank."""
+        for part in self.parts:
+            if part.zone in zones:
+                for number, line in enumerate(part.text.split("\n"), part.line):
+                    if line.strip():
+                        yield Part(part.zone, number, line)
 
     def first_line_past_cut(self) -> int:
         return next(part.line for part in self.parts if part.zone == "past-cut")
-
-
-def numbered_lines(parts: Iterable[Part]) -> list[Part]:
-    """Each line of the parts that is not blank."""
-    lines = []
-    for part in parts:
-        for number, line in enumerate(part.text.split("\n"), part.line):
-            if line.strip():
-                lines.append(Part(part.zone, number, line))
-    return lines
 
 
 def codec_of(data: bytes) -> str:
@@ -2879,8 +2852,8 @@ def comparable(slug: str) -> str:
     return slug
 
 
-def every_slug_of(path: str) -> set[str]:
-    return {comparable(spell(form)) for form in unicode_forms(path) for spell in (slug_of, older_slug_of)}
+def every_slug_of(path: str) -> tuple[str, ...]:
+    return tuple({comparable(rule(form)) for form in unicode_forms(path) for rule in (slug_of, older_slug_of)})
 
 
 def slugs_in(directory: str) -> list[tuple[str, str]]:
@@ -2936,7 +2909,8 @@ MANAGED_DIRECTORY = {
     "darwin": "/Library/Application Support/ClaudeCode",
     "win32": r"C:\Program Files\ClaudeCode",
 }.get(sys.platform, "/etc/claude-code")
-TYPE_BY_SETTING = {"autoMemoryDirectory": str, "autoMemoryEnabled": bool, "env": dict}
+MOVED = "autoMemoryDirectory"
+TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
 DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
 YES = ("1", "true", "yes", "on")
@@ -2948,8 +2922,7 @@ class Setting(NamedTuple):
     file: str
 
 
-Rules = dict[str, Setting]  # the strongest value of each setting and variable that bears on memory
-UNSET = Setting("", "")
+Rules = dict[str, Setting]  # the strongest value of each setting and variable; one that is not set is empty
 
 
 def parse_json(text: str) -> list[Any]:
@@ -2984,21 +2957,24 @@ class Settings:
     def __init__(self) -> None:
         self.warnings: list[Problem] = []
         self._read = cache(self._read_file)
-        self.first_config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
-        self.environment = {name: Setting(value, "the environment") for name, value in os.environ.items()}
-        for name, setting in self._read(os.path.join(self.first_config, "settings.json")).items():
-            if name not in TYPE_BY_SETTING:  # if its `env` moves the config, the rest of that file no longer counts
-                self.environment[name] = setting
-        moved = self.environment.get("CLAUDE_CONFIG_DIR", UNSET)
-        self.config = self.first_config
-        if os.path.isabs(moved.value) and not re.search(CONTROL, moved.value):
-            self.config = os.path.normpath(moved.value)
+        self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+        self.configs = {self.config}
+        variables = {name: Setting(value, "the environment") for name, value in os.environ.items()}
+        variables.update(self._read(os.path.join(self.config, "settings.json")))
+        self.variables: Rules = defaultdict(lambda: Setting("", ""))
+        self.variables.update(item for item in variables.items() if item[0].startswith("CLAUDE_"))
+        # That file's `env` may move the config. Its other settings then no longer count.
+        moved = self.variables["CLAUDE_CONFIG_DIR"].value
+        if os.path.isabs(moved) and not re.search(CONTROL, moved):
+            self.config = os.path.normpath(moved)
+            self.configs.add(self.config)
         self.user = os.path.join(self.config, "settings.json")
         self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json")]
         drop_ins = os.path.join(MANAGED_DIRECTORY, "managed-settings.d")
         with suppress(OSError):
-            names = sorted(filter(re.compile(r"[^.].*\.json").fullmatch, os.listdir(drop_ins)))
-            self.managed += [os.path.join(drop_ins, name) for name in names]
+            for name in sorted(os.listdir(drop_ins)):
+                if name.endswith(".json") and not name.startswith("."):
+                    self.managed.append(os.path.join(drop_ins, name))
 
     def rules(self, start: str | None = None, root: str | None = None) -> Rules:
         """Those for a conversation that starts in this directory of this project, or else for the whole machine."""
@@ -3007,7 +2983,7 @@ class Settings:
             weakest_first += [os.path.join(start, ".claude", name) for name in ("settings.json", "settings.local.json")]
         if root and shares_local_settings(root):
             weakest_first.append(os.path.join(root, ".claude", "settings.local.json"))
-        rules = dict(self.environment)
+        rules = self.variables.copy()
         for file in weakest_first + self.managed:
             rules.update(self._read(file))
         return rules
@@ -3028,8 +3004,8 @@ class Settings:
                 values[key] = content[key]
             elif content.get(key) is not None:
                 self.warnings.append(Problem(file, f"ignored: {key} has the wrong type"))
-        if values.get("autoMemoryDirectory"):
-            values["autoMemoryDirectory"] = self._folder_meant(values["autoMemoryDirectory"], file)
+        if values.get(MOVED):
+            values[MOVED] = self._folder_meant(values[MOVED], file)
         for name, value in values.pop("env", {}).items():
             if name.startswith("CLAUDE_"):
                 values[name] = value
@@ -3055,11 +3031,11 @@ def switched_off(
 ) -> tuple[Finding, ...]:
     """The finding, if these rules load no memory. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
     for name in variables:
-        variable = rules.get(name, UNSET)
+        variable = rules[name]
         if variable.value.strip().lower() in YES:
             return stranded(f"{name} in {variable.file} keeps the index from loading; unset it to load these notes")
-    enabled = rules.get("autoMemoryEnabled", UNSET)
-    if enabled.value == "False" and rules.get(DISABLE_MEMORY, UNSET).value.strip().lower() not in NO:
+    enabled = rules["autoMemoryEnabled"]
+    if enabled.value == "False" and rules[DISABLE_MEMORY].value.strip().lower() not in NO:
         return stranded(f"{enabled.file} switches auto memory off; set autoMemoryEnabled to load these notes")
     return ()
 
@@ -3120,15 +3096,12 @@ def require_index(place: Place) -> None:
         return
     if looks_like_memory(path):
         raise ReachError(f"no {INDEX} here, so any notes are stranded; create it, or run `check --all` to find folders")
-    meant = Finder().current(path).path
-    for other in os.path.join(path, "memory"), meant:
-        if holds_any(other, INDEX):
-            raise ReachError(f"no {INDEX} here; this project's memory folder is {other}")
-    if holds_any(path, *PROJECT_MARKS):
-        raise ReachError(f"no {INDEX} here; this project's memory folder would be {meant}, which has none yet")
+    for meant in os.path.join(path, "memory"), Finder().current(path).path:
+        if holds_any(meant, INDEX):
+            raise ReachError(f"no {INDEX} here; this project's memory folder is {meant}")
     raise ReachError(
         f"no {INDEX} here; if this is a project, its memory folder would be {meant}, which has none yet; "
-        f"if it is a memory folder, its notes are stranded until you create {INDEX}"
+        "if it is a memory folder, its notes are stranded until it has an index"
     )
 
 
@@ -3150,11 +3123,10 @@ def holds_memory(path: str) -> bool:
     if holds_any(path, INDEX) or dangling_link(path):
         return True
     unread: dict[str, Problem] = {}
-    with suppress(*FAILURES):
-        if not may_be(stat.S_IFDIR, path):
-            return False
-        return not all(map(CONFLICT_COPY.search, list_folder(path, unread))) or bool(unread)
-    return True
+    try:
+        return may_be(stat.S_IFDIR, path) and bool(list_folder(path, unread) or unread)
+    except FAILURES:
+        return True
 
 
 def looks_like_memory(path: str) -> bool:
@@ -3189,7 +3161,6 @@ class Finder:
         self.settings = Settings()
         self.warnings = self.settings.warnings
         self.projects = os.path.join(self.settings.config, "projects")
-        self.projects_of_old = os.path.join(self.settings.first_config, "projects")  # the same, unless that was moved
         self.destinations: dict[str, str] = {}  # for each stranded folder, the one that is used in its place
         self._unsearchable: set[str] = set()
         self._slugs_in = cache(slugs_in)  # most slugs start alike
@@ -3205,8 +3176,10 @@ class Finder:
         if holds_any(path, INDEX):
             self._require_one_meaning(path)
         with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
-            if stands_for_its_memory(path) and holds_memory((place := self.current(path)).path):
-                return place
+            if stands_for_its_memory(path):
+                place = self.current(path)
+                if holds_memory(place.path):
+                    return place
         return self.identify(path)
 
     def current(self, directory: str | None) -> Place:
@@ -3218,6 +3191,9 @@ class Finder:
         for start in project.possible_starts:
             rules = self.settings.rules(start, project.root)
             folders = self._folders_used(directory, project.root, rules)
+            name = rules["CLAUDE_CODE_PROJECT_DIR_NAME"].value
+            if re.fullmatch(r"(?a)[-\w]{1,64}", name) and rules["CLAUDE_CONFIG_DIR"].value and not rules[MOVED].value:
+                folders = [os.path.join(self.projects, name, "memory")]
             if len(folders) > 1 and len(slug_of(project.root)) > MAX_SLUG:
                 raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
             places += [Place(folder, project.root, switched_off(rules)) for folder in folders]
@@ -3235,7 +3211,8 @@ class Finder:
         if directory is not None:
             starts.append(directory)
             with suppress(ReachError):
-                if (place := self.current(directory)).path.startswith(self.projects):  # its slug may not tell whose
+                place = self.current(directory)
+                if place.path.startswith(self.projects):  # its slug may not tell whose
                     places.append(place)
         for folder in self.default_folders():
             places.append(self.identify(folder))
@@ -3250,14 +3227,14 @@ class Finder:
 
     def default_folders(self) -> list[str]:
         """Where each project's folder is unless a setting moves it. It need not exist."""
-        parents = sorted({self.projects, self.projects_of_old})
+        parents = [os.path.join(config, "projects") for config in sorted(self.settings.configs)]
         return [os.path.join(path, "memory") for parent in parents for path in self._subdirectories(parent)]
 
     def identify(self, folder: str) -> Place:
         """What a default folder's slug tells of it. In doubt, there is no finding."""
-        slug_directory, name = os.path.split(folder)
-        parent, slug = os.path.split(slug_directory)
-        if name != "memory" or not (same_place(parent, self.projects) or same_place(parent, self.projects_of_old)):
+        slug = parent_name(folder)
+        defaults = [os.path.join(config, "projects", slug, "memory") for config in self.settings.configs]
+        if not any(same_place(folder, default) for default in defaults):
             return Place(folder)
         matches, certain = directories_with(slug, self._slugs_in)
         if not matches:
@@ -3274,59 +3251,52 @@ class Finder:
         """Why a conversation in `directory`, if that is known, does not load the folder named after it."""
         if directory is None:
             rules = self.settings.rules()
-            used = [rules.get("autoMemoryDirectory", UNSET).value or folder]
+            used = [rules[MOVED].value or folder]
         else:
             project = locate_project(directory)
             rules = self.settings.rules(project.start, project.root)
-            used = self._folders_used(directory, project.root, rules, by_slug_only=True)
+            used = self._folders_used(directory, project.root, rules)
         if any(same_place(folder, other) for other in used):
             return switched_off(rules)
         self.destinations[folder] = used[0]
         cause = f"conversations in {directory} use"
-        if (moved := rules.get("autoMemoryDirectory", UNSET)).value:
-            cause = f"{moved.file} points the client at"
+        if rules[MOVED].value:
+            cause = f"{rules[MOVED].file} points the client at"
         return stranded(f"{cause} {used[0]} instead; `check` gives the command that brings these notes there")
 
-    def _folders_used(self, directory: str, root: str, rules: Rules, by_slug_only: bool = False) -> list[str]:
+    def _folders_used(self, directory: str, root: str, rules: Rules) -> list[str]:
         """The folders that may be a project's under these rules, the likeliest first."""
-        if moved := rules.get("autoMemoryDirectory", UNSET).value:
+        if moved := rules[MOVED].value:
             return [moved]
-        name = rules.get("CLAUDE_CODE_PROJECT_DIR_NAME", UNSET).value
-        if (
-            rules.get("CLAUDE_CONFIG_DIR", UNSET).value
-            and re.fullmatch(r"[-_A-Za-z0-9]{1,64}", name)
-            and not by_slug_only
-        ):
-            return [os.path.join(self.projects, name, "memory")]
         roots = [root]
         if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
             roots += [path for path in upwards(os.path.abspath(directory)) if os.path.realpath(path) == root]
-        folders = []
-        for slug in (slug_of(form) for path in roots for form in unicode_forms(path)):
-            if len(slug) <= MAX_SLUG:
-                folders.append(os.path.join(self.projects, slug, "memory"))
-            else:
-                prefix = os.path.join(self.projects, slug[:MAX_SLUG] + "-")
-                folders += [folder for folder in self.default_folders() if folder.startswith(prefix)]
-        return list(dict.fromkeys(folders)) or [os.path.join(prefix + UNKNOWN_HASH, "memory")]
+        slugs = dict.fromkeys(slug_of(form) for path in roots for form in unicode_forms(path))
+        if len(slug_of(root)) <= MAX_SLUG:
+            return [os.path.join(self.projects, slug, "memory") for slug in slugs]
+        prefixes = tuple(os.path.join(self.projects, slug[:MAX_SLUG] + "-") for slug in slugs)
+        existing = [folder for folder in self.default_folders() if folder.startswith(prefixes)]
+        return existing or [os.path.join(prefixes[0] + UNKNOWN_HASH, "memory")]
 
     def _require_one_meaning(self, path: str) -> None:
         """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
         project = locate_project(path)
-        is_shared_by_all = self.settings.rules().get("autoMemoryDirectory", UNSET).value
+        is_shared_by_all = self.settings.rules()[MOVED].value
         if project.start != project.checkout or (is_shared_by_all and not holds_any(path, *PROJECT_MARKS)):
             return
         memory = self.current(path).path
-        if holds_memory(memory) and not any(same_place(path, place.path) for place in self.everything(path)):
+        has_memory = holds_memory(memory)
+        if not has_memory and holds_any(path, *PROJECT_MARKS):  # it may have been left behind
+            has_memory = any(stray.guessed_from != SAME_PARENT for stray in strays_of(self, path, sparing=True))
+        if has_memory and not any(same_place(path, place.path) for place in self.everything(path)):
             own = os.path.join(path, INDEX)
             raise ReachError(f"this project has a {INDEX} of its own; give {memory} for its memory, or {own} for that")
 
     def _places_under(self, rules: Rules, claude_directory: str, project: str | None) -> Iterator[Place]:
         """The folder that these rules move memory to, and those of the subagents in this directory."""
-        moved = rules.get("autoMemoryDirectory", UNSET)
-        if moved.value and moved.file in (self.settings.user, *self.settings.managed):
-            yield Place(moved.value, None, switched_off(rules))  # every project shares it
-        elif moved.value:
+        moved = rules[MOVED]
+        is_shared_by_all = moved.file in (self.settings.user, *self.settings.managed)
+        if moved.value and not (project and is_shared_by_all):
             yield Place(moved.value, project, switched_off(rules))
         for scope in AGENT_SCOPES:
             for path in self._subdirectories(os.path.join(claude_directory, scope)):
@@ -3365,14 +3335,15 @@ SAME_PARENT = "lay in the same directory"
 def resemblance(slug: str, root: str) -> str | None:
     """How a slug that no directory has is like this project's."""
     parent, name = os.path.split(root)
-    if name and slug.endswith(tuple(every_slug_of(os.sep + name))):
+    if name and slug.endswith(every_slug_of(os.sep + name)):
         return SAME_NAME
-    if not slug.startswith(tuple(every_slug_of(os.path.join(parent, "")))):
+    if not slug.startswith(every_slug_of(os.path.join(parent, ""))):
         return None
     # A slug does not show where a directory's name ends. This one may lead on through one that holds projects.
     with suppress(OSError):
-        for sibling in (os.path.join(parent, other, "") for other in os.listdir(parent)):
-            if slug.startswith(tuple(every_slug_of(sibling))) and not holds_any(sibling, *PROJECT_MARKS):
+        for other in os.listdir(parent):
+            sibling = os.path.join(parent, other, "")
+            if slug.startswith(every_slug_of(sibling)) and not holds_any(sibling, *PROJECT_MARKS):
                 return None
     return SAME_PARENT
 
@@ -3385,22 +3356,24 @@ def predates(root: str, folder: str) -> bool:
     return False
 
 
-def strays_of(finder: Finder, directory: str, unasked: bool) -> Iterator[Stray]:
-    """The folders that look like a project's own, but do not load. `unasked`, as in a hook, it guesses less."""
-    root = locate_project(directory).root
+def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
+    """The folders that look like a project's own, but do not load. A hook must be `sparing` with guesses."""
+    project = locate_project(directory)
     own = finder.current(directory).path
     has_memory = holds_memory(own)
-    own_slugs = every_slug_of(root)
+    own_slugs = {slug for start in project.possible_starts for slug in every_slug_of(start)}
     for folder in finder.default_folders():
         slug = comparable(parent_name(folder))
-        if slug in own_slugs:
-            if not same_place(folder, own) and holds_memory(folder) and finder.identify(folder).findings:
-                yield Stray(folder, own)
-        elif not (has_memory and unasked) and (clue := resemblance(slug, root)):
-            if clue == SAME_PARENT and (has_memory or (unasked and not predates(root, folder))):
+        clue = None
+        if slug not in own_slugs:
+            if has_memory and sparing:
                 continue
-            if holds_memory(folder) and NO_PROJECT in finder.identify(folder).findings:
-                yield Stray(folder, own, clue)
+            clue = resemblance(slug, project.root)
+            is_too_weak = clue == SAME_PARENT and (has_memory or (sparing and not predates(project.root, folder)))
+            if not clue or is_too_weak or NO_PROJECT not in finder.identify(folder).findings:
+                continue
+        if not same_place(folder, own) and holds_memory(folder) and finder.identify(folder).findings:
+            yield Stray(folder, own, clue)
 
 
 # ======================================================================================
@@ -3548,10 +3521,8 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
     """The folders and listings of an earlier `check --json`, by their real paths."""
     advice = "save one with `check --json`"
     report, *more = read_json(path)
-    if more or not isinstance(report, dict) or "schema" not in report:
-        raise ReachError(f"not a report of this tool; {advice}")
-    if report["schema"] != SCHEMA:
-        raise ReachError(f"unknown schema {report['schema']!r:.20}, not {SCHEMA}; update this tool, or {advice}")
+    if more or not isinstance(report, dict) or report.get("schema") != SCHEMA:
+        raise ReachError(f"not a report of this tool with schema {SCHEMA}; update this tool, or {advice}")
     baseline = {}
     try:
         for folder in report["folders"]:
@@ -3561,64 +3532,46 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
         for listing in report.get("listings", []):
             baseline[os.path.realpath(usable_path(listing["path"]))] = snapshot("listing", listing["memories"])
     except (AttributeError, KeyError, TypeError, ReachError) as error:
-        raise ReachError(f"not a whole `check` report ({type(error).__name__}: {error}); {advice}") from error
+        raise ReachError(f"not a whole `check` report ({error!r}); {advice}") from error
     return baseline
 
 
-def vanished_notes(folder: str, names: Iterable[str]) -> list[str]:
-    """Those of these notes that are not on disk, in either Unicode form."""
-    vanished = []
-    for name in sorted(names):
-        try:
-            paths = [os.path.join(folder, to_disk(form)) for form in (name, normalize("NFD", name))]
-            is_there = any(may_be(stat.S_IFREG, path) for path in paths)
-        except ValueError:  # no file can have this name
-            is_there = False
-        if not is_there:
-            vanished.append(name)
-    return vanished
+def is_on_disk(folder: str, name: str) -> bool:
+    """In either Unicode form."""
+    with suppress(ValueError):  # no file can have this name
+        paths = [os.path.join(folder, to_disk(form)) for form in (name, normalize("NFD", name))]
+        return any(may_be(stat.S_IFREG, path) for path in paths)
+    return False
 
 
-def compare_one(path: str, old: Snapshot, new: Snapshot) -> Drift:
+def drift_of(path: str, old: Snapshot, new: Snapshot) -> Drift:
     if old.kind != new.kind:
         raise ReachError(f"it is the baseline of a {old.kind}, and this is a {new.kind}; give the matching one")
     vanished = sorted(old.names - new.names)
     if new.kind == "folder":
-        vanished = vanished_notes(path, vanished)
+        vanished = [name for name in vanished if not is_on_disk(path, name)]
     recovered = old.buried & (new.names - new.buried)
     return Drift(path, False, vanished, sorted(new.buried - old.buried), sorted(recovered), in_baseline=True)
 
 
-def compare_unchecked(path: str, old: Snapshot) -> Drift:
-    """For a folder or listing that this run did not check, only the disk can tell what vanished."""
-    if old.kind == "folder":
-        gone = not holds_memory(path) or not os.path.exists(path)
-        vanished = vanished_notes(path, old.names)
-    else:
-        gone = not os.path.isfile(path)
-        vanished = []
-    if gone:
-        vanished = sorted(old.names)
-    return Drift(path, gone, vanished, [], [], in_baseline=True)
-
-
-def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> list[Drift]:
-    """What changed, path by path."""
+def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator[Drift]:
+    """What changed, path by path. Of what this run did not check, only the disk can tell."""
     # If no path matches, the baseline was made somewhere else, and says nothing of what is new here.
     is_from_elsewhere = bool(baseline) and baseline.keys().isdisjoint(now)
-    drifts = []
     for path in sorted(baseline.keys() | now.keys()):
-        if path not in now:
-            drift = compare_unchecked(path, baseline[path])
+        if path not in baseline:
+            buried = []
+            if not is_from_elsewhere:
+                buried = sorted(now[path].buried)
+            yield Drift(path, False, [], buried, [], in_baseline=False)
+        elif path in now:
+            yield drift_of(path, baseline[path], now[path])
+        elif os.path.isdir(path) and holds_memory(path):
+            drift = drift_of(path, baseline[path], snapshot("folder", []))
             if drift.is_worse:
-                drifts.append(drift)
-        elif path in baseline:
-            drifts.append(compare_one(path, baseline[path], now[path]))
-        elif is_from_elsewhere:
-            drifts.append(Drift(path, False, [], [], [], in_baseline=False))
-        else:
-            drifts.append(Drift(path, False, [], sorted(now[path].buried), [], in_baseline=False))
-    return drifts
+                yield drift
+        elif not os.path.isfile(path):
+            yield Drift(path, True, sorted(baseline[path].names), [], [], in_baseline=True)
 
 
 # ======================================================================================
@@ -3646,12 +3599,11 @@ class Why(NamedTuple):
 
 def first_mentions(folder: Folder, source: str, name: str) -> dict[Fate, Mention]:
     """The first line of `source` that names a file, for each fate that such a line has."""
-    if source == INDEX:
-        parts = folder.load.parts
-    else:
-        parts = [Part("loaded", 1, decode(folder.read(source)))]
+    load = folder.load
+    if source != INDEX:
+        load = load._replace(parts=[Part("loaded", 1, decode(folder.read(source)))])
     first: dict[Fate, Mention] = {}
-    for line in numbered_lines(parts):
+    for line in load.lines_in(*BODY, *DROPPED):
         for candidates in folder.scan(line.text.encode(), source, folder.prefilter):
             fate: Fate = line.zone
             if len(candidates) > 1:
@@ -3692,8 +3644,7 @@ def trace_note(folder: Folder, asked: str) -> Why:
     name = note
     while name != INDEX:
         source = routes[name].via
-        without_line = Mention(source, None, name, "loaded")
-        mentions.append(first_mentions(folder, source, name).get("loaded", without_line))
+        mentions.append(first_mentions(folder, source, name).get("loaded", Mention(source, None, name, "loaded")))
         name = source
     return Why(note, routes[note].steps, mentions[::-1])
 
@@ -3831,15 +3782,6 @@ class Screen:
             return names
         return [*names[: self.show], f"... and {len(names) - self.show} more (--show N)"]
 
-    def bar(self, label: str, share: float, figure: str, colour: Colour | None) -> None:
-        full, empty = "\N{FULL BLOCK}\N{MIDDLE DOT}"
-        if self.showable(full + empty) != full + empty:
-            full, empty = "#."
-        filled = min(int(share * BAR_WIDTH), BAR_WIDTH)
-        if share:
-            filled = max(filled, 1)
-        self.line(f"  {label:<12}{(full * filled).ljust(BAR_WIDTH, empty)} {figure}", colour)
-
     def step(self, advice: str, command: str) -> None:
         self.prose(advice)
         self.line(f"  {command}")
@@ -3876,17 +3818,11 @@ def python_command() -> str:
 
 
 def our_command(out: Screen, *words: str) -> str:
-    """This program, called as it was for this run, with these arguments."""
-    program = sys.argv[0]
-    directory, name = os.path.split(program)
-    if name.endswith(".py"):
-        start = f"{python_command()} {quoted(out, program)}"
-    elif name not in ("memory-reach", "memory-reach.exe"):
-        start = f"{python_command()} {quoted(out, __file__)}"
-    elif directory in os.get_exec_path():
+    """This program with these arguments."""
+    start = f"{python_command()} {quoted(out, __file__)}"
+    directory, name = os.path.split(sys.argv[0])
+    if name in ("memory-reach", "memory-reach.exe") and directory in os.get_exec_path():
         start = name
-    else:
-        start = quoted(out, program)
     return " ".join([start, *(quoted(out, word) for word in words)])
 
 
@@ -3899,9 +3835,8 @@ def argument_for(folder: str, project: str | None = None) -> str:
     return os.path.join(folder, INDEX)
 
 
-def archive_command(out: Screen, options: Options, folders: Iterable[str] | None, *flags: str) -> str:
-    """With `folders` None, it works on all that this run did."""
-    if folders is None:
+def archive_command(out: Screen, options: Options, folders: Iterable[str], *flags: str) -> str:
+    if options.all:
         words = ["--all", *options.folders]
     else:
         words = [argument_for(folder) for folder in folders]
@@ -3911,10 +3846,10 @@ def archive_command(out: Screen, options: Options, folders: Iterable[str] | None
 
 
 def create_index_command(out: Screen, folder: str) -> str:
-    path = quoted(out, os.path.join(folder, INDEX))
+    path = os.path.join(folder, INDEX)
     if sys.platform == "win32":  # no `echo` means the same in cmd and in PowerShell
-        return f"{python_command()} -c \"import sys; open(sys.argv[1], 'a').close()\" {path}"
-    return f"touch {path}"
+        return f"{python_command()} -c \"open({python_literal(path)}, 'a').close()\""
+    return f"touch {quoted(out, path)}"
 
 
 def move_command(out: Screen, stray: Stray) -> str:
@@ -3924,18 +3859,21 @@ def move_command(out: Screen, stray: Stray) -> str:
     """
     destination = os.path.realpath(stray.destination)
     subfolder = os.path.join(destination, "from-" + parent_name(stray.path)[-40:].lstrip("-"))
-    paths = [os.path.realpath(stray.path), destination, subfolder]  # a symlinked subfolder would not be searched
-    if sys.platform == "win32":  # cmd and PowerShell share no such command, and each expands some characters
-        literals = (
-            re.sub(r"(?a)[^-\w:/. ]", lambda odd: f"\\U{ord(odd[0]):08x}", path.replace("\\", "/")) for path in paths
-        )
-        script = "import os, shutil; old, new, sub = '{}', '{}', '{}'; os.makedirs(new, exist_ok=True); "
-        script += "taken = os.listdir(new); taken or os.rmdir(new); shutil.move(old, sub if taken else new)"
-        return f'{python_command()} -c "{script.format(*literals)}"'
-    old, new, sub = (quoted(out, path) for path in paths)
+    if sys.platform == "win32":  # cmd and PowerShell share no such command
+        old, new, sub = map(python_literal, [stray.path, destination, subfolder])
+        script = f"import os, shutil; new = {new}; os.makedirs(new, exist_ok=True); taken = os.listdir(new); "
+        script += f"taken or os.rmdir(new); shutil.move({old}, {sub} if taken else new)"
+        return f'{python_command()} -c "{script}"'
+    old, new, sub = (quoted(out, path) for path in (stray.path, destination, subfolder))
     if holds_memory(destination):
         return f"mv {old} {sub}"
-    return f"mkdir -p {new} && rmdir {new} 2>/dev/null && mv {quoted(out, stray.path)} {new} || mv {old} {sub}"
+    return f"mkdir -p {new} && rmdir {new} 2>/dev/null && mv {old} {new} || mv {old} {sub}"
+
+
+def python_literal(path: str) -> str:
+    """A Windows path as a string in Python, with no character that a shell there would expand."""
+    escaped = re.sub(r"(?a)[^-\w:/. ]", lambda odd: f"\\U{ord(odd[0]):08x}", path.replace("\\", "/"))
+    return f"'{escaped}'"
 
 
 # ======================================================================================
@@ -3993,30 +3931,35 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
 
 
 def print_chart(out: Screen, audit: Audit) -> None:
+    from math import ceil
+
     by_step = Counter(min(route.steps, 4) for route in audit.notes.values() if route)
     counts = [by_step[1], by_step[2], by_step[3], by_step[4], audit.counts.no_route]
+    full, empty = "\N{FULL BLOCK}\N{MIDDLE DOT}"
+    if out.showable(full + empty) != full + empty:
+        full, empty = "#."
     out.line()
     for label, count in zip(CHART_LABELS, counts):
-        figure = f"{count:>6}"
-        colour: Colour | None = None
+        length = ceil(BAR_WIDTH * count / max(audit.counts.notes, 1))
+        row = f"  {label:<12}{(full * length).ljust(BAR_WIDTH, empty)} {count:>6}"
         if count and label in CHART_LABELS[REACH:]:
-            figure += "  buried"
-            colour = "red"
-        out.bar(label, count / max(audit.counts.notes, 1), figure, colour)
+            out.line(f"{row}  buried", "red")
+        else:
+            out.line(row)
     out.line()
 
 
-def print_buried(out: Screen, audit: Audit) -> None:
-    no_route = []
-    too_deep = []
-    for name in sorted(set(audit.buried) - audit.named_past_cut):
-        if route := audit.notes[name]:
-            too_deep.append((route.steps, name))
+def buried_names(audit: Audit) -> list[str]:
+    """Each with the reason, unless that is simply that nothing leads to it."""
+    names = []
+    for name in audit.buried:
+        if name in audit.named_past_cut:
+            names.append(f"{name} (named past the cut)")
+        elif route := audit.notes[name]:
+            names.append(f"{name} (step {route.steps})")
         else:
-            no_route.append(name)
-    out.names("buried, named only past the cut", sorted(audit.named_past_cut))
-    out.names("buried, with no route", no_route)
-    out.names("buried, too deep", [f"{name} (step {steps})" for steps, name in sorted(too_deep)])
+            names.append(name)
+    return names
 
 
 def print_findings(out: Screen, findings: Iterable[Finding], most: int) -> None:
@@ -4032,28 +3975,28 @@ def print_findings(out: Screen, findings: Iterable[Finding], most: int) -> None:
 
 
 def print_why(out: Screen, why: Why) -> None:
+    verdict = "has no route: nothing names it."
+    if why.steps and why.steps <= REACH:
+        verdict = f"is at step {why.steps}, in reach:"
+    elif why.steps:
+        verdict = f"is at step {why.steps}, so it is buried:"
+    elif why.mentions:
+        verdict = "has no route, though it is named:"
     out.line()
-    if why.steps is None and not why.mentions:
-        out.prose(f"  {why.note} has no route: nothing names it.")
-    elif why.steps is None:
-        out.prose(f"  {why.note} has no route.")
-        places = [f"{file_and_line(it.file, it.line)}, {WHY_IT_IS_NO_ROUTE[it.fate]}" for it in why.mentions]
-        out.names("named only here", places)
-    else:
-        verdict = "in reach"
-        if why.steps > REACH:
-            verdict = "so it is buried"
-        out.prose(f"  {why.note} is at step {why.steps}, {verdict}:")
-        for hop in why.mentions:
-            out.line(f"    {file_and_line(hop.file, hop.line)} names {hop.names}")
+    out.line(f"  {why.note} {verdict}")
+    for mention in why.mentions:
+        place = file_and_line(mention.file, mention.line)
+        if why.steps:
+            out.line(f"    {place} names {mention.names}")
+        else:
+            out.line(f"    {place}, {WHY_IT_IS_NO_ROUTE[mention.fate]}")
 
 
 def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
-    width = max(len("path_prefix"), *(len(match.prefix) for match in matches))
-    out.line(f"  {'path_prefix':<{width}}  substring  as-written  normalized    lost")
+    row = "  {:<24}  {:>9}  {:>10}  {:>10}  {:>6}".format
+    out.line(row("path_prefix", "substring", "as-written", "normalized", "lost"))
     for match in matches:
-        counts = f"{match.substring:>9}  {match.as_written:>10}  {match.normalized:>10}  {match.lost:>6}"
-        out.line(f"  {match.prefix:<{width}}  {counts}")
+        out.line(row(match.prefix, match.substring, match.as_written, match.normalized, match.lost))
     for match in matches:
         if not match.prefix.endswith("/"):
             out.line(f"  {match.prefix} lacks its final slash, so it matches nothing; write {match.prefix}/", "red")
@@ -4064,15 +4007,13 @@ def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
     for drift in drifts:
         if not drift.in_baseline:
             out.line(f"{drift.path} has no counterpart in the baseline, which matches folders by path", "bold")
-            out.names("buried there", drift.newly_buried)
         elif drift.gone:
             out.line(f"Since the baseline: {drift.path} has vanished", "bold")
-            out.names("vanished", drift.vanished)
         elif drift.is_worse or drift.recovered:
             out.line(f"Since the baseline: {drift.path}", "bold")
-            out.names("vanished", drift.vanished)
-            out.names("newly buried", drift.newly_buried)
-            out.names("recovered", drift.recovered)
+        out.names("vanished", drift.vanished)
+        out.names("newly buried", drift.newly_buried)
+        out.names("recovered", drift.recovered)
     if not any(drift.in_baseline for drift in drifts):
         out.prose("No folder matched the baseline, so nothing was compared; save a new one from here.", "yellow")
     elif not any(drift.is_worse for drift in drifts):
@@ -4101,7 +4042,7 @@ def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> Non
             print_findings(out, audit.findings, 1)
         else:
             print_chart(out, audit)
-            print_buried(out, audit)
+            out.names("buried", buried_names(audit))
             print_findings(out, audit.findings, out.show)
     else:
         return
@@ -4202,13 +4143,7 @@ def print_steps_after_check(out: Screen, options: Options, troubled: Sequence[Au
     helped = [audit for audit in troubled if not audit.has_index or not is_never_loaded(audit.findings)]
     if with_buried := [audit.path for audit in helped if audit.buried]:
         advice = "To bring the buried notes back, start with a preview, which writes nothing:"
-        out.step(advice, archive_command(out, options, unless_all(options, with_buried)))
-
-
-def unless_all(options: Options, folders: list[str]) -> list[str] | None:
-    if options.all:
-        return None
-    return folders
+        out.step(advice, archive_command(out, options, with_buried))
 
 
 def print_check_report(out: Screen, options: Options, run: Run) -> None:
@@ -4216,8 +4151,13 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
     for report in run.reports:
         print_folder(out, report, options.unit, in_short)
     for stray in run.strays:
-        advice = "To bring them over, run this, and then `archive --apply` on the project:"
-        out.step(f"{stray_text(stray)} {advice}", move_command(out, stray))
+        out.prose(stray_text(stray), "red")
+        if os.path.islink(stray.path) or os.path.islink(os.path.dirname(stray.path)):  # others may use its target
+            out.prose(f"That is a symlink, so copy its target into {stray.destination}, and then delete the link.")
+        else:
+            out.step(
+                "To bring them over, run this, and then `archive --apply` on the project:", move_command(out, stray)
+            )
         out.line()
     troubled = sorted((audit for audit in run.audits if audit.buried or audit.findings), key=severity)
     if in_short or (run.audits and options.all):
@@ -4235,9 +4175,6 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
 # ======================================================================================
 
 
-COLOUR_BY_STATE: dict[State, Colour] = {"confirmed": "green", "failed": "red"}
-
-
 def has_work(archived: Archived) -> bool:
     return any(outcome.action for outcome in archived.changes)
 
@@ -4251,20 +4188,6 @@ def was_created(archived: Archived) -> bool:
     """Whether this run made the archive, which --force does over another's file."""
     first = archived.changes[0]
     return was_changed(archived) and (first.action == "create" or str(first.backup).endswith(".forced"))
-
-
-def print_outcome(out: Screen, outcome: Outcome, folder: str) -> None:
-    state: str = outcome.state
-    if outcome.state == "failed" and outcome.changed:
-        state += ", changed"
-    elif outcome.state == "failed":
-        state += ", not changed"
-    what = os.path.basename(outcome.file)
-    if outcome.state != "unchanged":
-        what = f"{outcome.action} {what}"
-    out.line(f"  {state}: {what}", COLOUR_BY_STATE.get(outcome.state))
-    if outcome.backup:
-        out.line(f"    backup: {os.path.relpath(outcome.backup, folder)}")
 
 
 def print_plan(out: Screen, archived: Archived) -> None:
@@ -4290,7 +4213,12 @@ def print_archived(out: Screen, archived: Archived) -> None:
         out.line(f"  nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried")
     else:
         for outcome in archived.changes:
-            print_outcome(out, outcome, archived.path)
+            if outcome.state == "unchanged":
+                out.line(f"  unchanged: {outcome.file}")
+            else:
+                out.line(f"  {outcome.state}: {outcome.action} {outcome.file}")
+            if outcome.backup:
+                out.line(f"    backup: {outcome.backup}")
         if archived.after:
             print_plan(out, archived)
     for number, text in archived.details.leftovers.items():
@@ -4308,15 +4236,14 @@ def print_archive_totals(out: Screen, options: Options, folders: Sequence[Archiv
         out.line(f"Total: {len(folders)} folders, {idle} with nothing to do", "bold")
     changed = [archived for archived in folders if was_changed(archived) and not is_never_loaded(archived.findings)]
     brought_back = sum(archived.beyond_before - (archived.beyond_after or 0) for archived in changed)
-    if changed and options.undo:
-        out.line(f"Undone: {counted(max(-brought_back, 0), 'note')} buried again.", "bold")
-    elif changed:
+    if brought_back > 0:
         out.line(f"Brought back {counted(brought_back, 'note')}.", "bold")
-    cut_short = [archived.after for archived in folders if archived.after and archived.after.lines_past_cut]
-    if cut_short:
-        lines = sum(reach.lines_past_cut for reach in cut_short)
-        text = lines_past_cut_text(Reach(0, lines, sum(reach.lines_naming_no_note for reach in cut_short)))
-        out.prose(f"In {counted(len(cut_short), 'folder')}, {text}. `check` says which lines to move.", "yellow")
+    elif brought_back:
+        out.line(f"Undone: {counted(-brought_back, 'note')} buried again.", "bold")
+    for archived in folders:
+        if archived.after and archived.after.lines_past_cut:
+            text = lines_past_cut_text(archived.after)
+            out.prose(f"In {archived.path}, {text}. `check` says which lines to move.", "yellow")
 
 
 def print_archive_report(out: Screen, options: Options, run: Run) -> None:
@@ -4328,16 +4255,14 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
     planned = [archived.path for archived in folders if has_work(archived)]
     if planned and not options.apply:
         flags = [f"--{flag}" for flag in ("undo", "force") if getattr(options, flag)]
-        command = archive_command(out, options, unless_all(options, planned), *flags, "--apply")
+        command = archive_command(out, options, planned, *flags, "--apply")
         out.step("This was a preview. To carry it out:", command)
     # Undo takes back every run, so it is no way back from a later one.
     created = [archived.path for archived in folders if was_created(archived)]
     if created:
-        is_every_archive = len(created) == sum(1 for archived in folders if archived.listed)
-        targets: list[str] | None = created
-        if is_every_archive:
-            targets = unless_all(options, created)
-        out.step("To undo it:", archive_command(out, options, targets, "--undo", "--apply"))
+        if any(archived.details.pointer or archived.listed for archived in folders if not was_created(archived)):
+            options = options._replace(all=False)  # or it would take older archives out too
+        out.step("To undo it:", archive_command(out, options, created, "--undo", "--apply"))
 
 
 # ======================================================================================
@@ -4414,7 +4339,7 @@ def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[Ne
         fact = f"{os.path.join(path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"buried: {archived.beyond_before} before, {archived.beyond_after} now"
         yield News(f"{fact}; {change}.", f"{fact}. {POINTER_END}")
-    for line in out.capped(report.pushed_out):
+    for line in report.pushed_out:
         yield News(f"Our pointer line pushed this line of {INDEX} past the load cut: {line:.500}")
     if reach and reach.beyond and not archived:
         fact = f"{path} has {counted(reach.beyond, 'note')} buried, not within two steps of the loaded index."
@@ -4477,51 +4402,36 @@ CLASHING_FLAGS = {
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, prog: str, description: str, examples: str, **settings: Any) -> None:
+    def __init__(self, examples: str, **settings: Any) -> None:
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=79)  # asking the terminal slows every start
         epilog = f"examples:\n{examples}\n{EXIT_CODES}"
-        super().__init__(prog, None, description, epilog, formatter_class=formatter, allow_abbrev=False, **settings)
+        super().__init__(epilog=epilog, formatter_class=formatter, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise ReachError(f"{message}; see `{self.prog} --help`")
 
 
-def add_shared_arguments(parser: Parser) -> None:
-    add = parser.add_argument
-    add("folders", nargs="*", metavar="FOLDER", help="a memory folder, its index, or a project (default: this one)")
-    add("--all", action="store_true", help="every memory folder on this machine")
-    add("--show", type=int, default=10, metavar="N", help="names in each list (default 10; 0 prints none)")
-    add("--unit", choices=("bytes", "chars"), default="bytes", help="of the size limit; chars is the client's own")
-    add("--json", action="store_true", help="print one JSON object, with every name")
-    add("--hook", action="store_true", help="run as a SessionStart hook")
-
-
-def add_check_arguments(parser: Parser) -> None:
-    add_shared_arguments(parser)
-    add = parser.add_argument
-    add("--strict", action="store_true", help="exit 1 on any finding too")
-    add("--why", metavar="NOTE", help="show a note's route, or why it has none")
-    add("--baseline", metavar="REPORT.json", help="fail only on what got worse since this --json report")
-    add("--prefix", action="append", default=[], metavar="P", help="what a path_prefix matches in a LISTING.json")
-
-
-def add_archive_arguments(parser: Parser) -> None:
-    add_shared_arguments(parser)
-    add = parser.add_argument
-    add("--apply", action="store_true", help="write, with backups")
-    add("--force", action="store_true", help="replace an archive file that this tool did not make")
-    add("--undo", action="store_true", help="take the pointer line and the archive out")
-
-
 def build_parser() -> Parser:
     about = "Find Claude Code notes that have drifted out of reach."
-    parser = Parser("memory-reach", about, CHECK_EXAMPLES + ARCHIVE_EXAMPLES)
+    parser = Parser(CHECK_EXAMPLES + ARCHIVE_EXAMPLES, prog="memory-reach", description=about)
     parser.add_argument("--version", action="version", version=f"memory-reach {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="check|archive")
-    about = "report the notes beyond two steps of the loaded index"
-    add_check_arguments(commands.add_parser("check", help=about, description=about, examples=CHECK_EXAMPLES))
-    about = "preview or write an archive that brings them back in reach"
-    add_archive_arguments(commands.add_parser("archive", help=about, description=about, examples=ARCHIVE_EXAMPLES))
+    to_check = commands.add_parser("check", help="report the buried notes", examples=CHECK_EXAMPLES).add_argument
+    to_archive = commands.add_parser("archive", help="bring them back in reach", examples=ARCHIVE_EXAMPLES).add_argument
+    for add in to_check, to_archive:
+        add("folders", nargs="*", metavar="FOLDER", help="a memory folder, its index, or a project (default: this one)")
+        add("--all", action="store_true", help="every memory folder on this machine")
+        add("--show", type=int, default=10, metavar="N", help="names in each list (default 10; 0 prints none)")
+        add("--unit", choices=("bytes", "chars"), default="bytes", help="of the size limit; chars is the client's own")
+        add("--json", action="store_true", help="print one JSON object, with every name")
+        add("--hook", action="store_true", help="run as a SessionStart hook")
+    to_check("--strict", action="store_true", help="exit 1 on any finding too")
+    to_check("--why", metavar="NOTE", help="show a note's route, or why it has none")
+    to_check("--baseline", metavar="REPORT.json", help="fail only on what got worse since this --json report")
+    to_check("--prefix", action="append", default=[], metavar="P", help="what a path_prefix matches in a LISTING.json")
+    to_archive("--apply", action="store_true", help="write, with backups")
+    to_archive("--force", action="store_true", help="replace an archive file that this tool did not make")
+    to_archive("--undo", action="store_true", help="take the pointer line and the archive out")
     return parser
 
 
@@ -4627,7 +4537,7 @@ def archive_report(place: Place, options: Options) -> Report:
     if not (options.hook and options.apply):
         return Report(place.path, archived=archived, findings=archived.findings)
     pushed_out = []
-    if archived.details.pushed:
+    if archived.details.pushed and options.show:
         folder = Folder(place, options.unit)
         pushed_out = [line for line in archived.details.pushed.values() if not folder.named_in(line)]
     return Report(
@@ -4682,7 +4592,7 @@ def find_strays(finder: Finder, places: Sequence[Place], here: str | None, optio
         if here and not options.folders and (options.hook or not options.all):
             projects.append(here)
         for project in projects:
-            strays += strays_of(finder, project, unasked=options.hook)
+            strays += strays_of(finder, project, sparing=options.hook)
     # Until the client has made a long path's folder, its name is not known.
     known = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
     return list({stray.path: stray for stray in known if os.path.isdir(stray.path)}.values())
@@ -4728,7 +4638,7 @@ def gather(options: Options) -> Run:
         is_one_against_one = len(baseline) == 1 and len(now) == 1
         if is_one_against_one and not options.all and not run.errors:  # a copy, a move, or a later listing
             baseline = dict(zip(now, baseline.values()))
-        return run._replace(drifts=compare(baseline, now))
+        return run._replace(drifts=list(compare(baseline, now)))
     except FAILURES as failure:
         return run._replace(reports=[*run.reports, failure_report(options.baseline, failure)])
 

@@ -523,6 +523,8 @@ class Pointers(Case):
             ("_config.yml and _ship_it.md has it_", ["ship_it.md"]),
             ("_see 회의_기록_ and __नियम_सूची__", ["회의_기록.md", "नियम_सूची.md"]),
             ("_my note.md_", ["my note.md"]),
+            ("参见_销售报表_2026.md_。_配置.md_を", ["销售报表_2026.md", "配置.md"]),
+            ("参见_no_push_。__deploy.md:__ _project_部署.md_", ["no_push.md", "deploy.md", "project_部署.md"]),
         ]:
             self.assert_names(text, notes, notes)
         self.assert_names("_config.yml, user_設計.md", ["設計.md"], [])
@@ -1261,6 +1263,7 @@ class OthersLines(Case):
             (HEADER + entry + like_ours, like_ours),
             (HEADER + entry + "- [a](a.md) moved here\r\n- `run.sh`: x", "- [a](a.md) moved here\n- `run.sh`: x\n"),
             (HEADER + entry + "Heading\n=======\n```\nx\n```\n", "Heading\n=======\n```\nx\n```\n"),
+            (HEADER + entry + CONFLICT + "Heading\n=======\n", "- ours\n- theirs\nHeading\n=======\n"),
             (HEADER + entry + f"- `a.md`: {'x' * 150}", f"- `a.md`: {'x' * 150}\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
             ((HEADER + entry).encode() + b"caf\xe9\n", b"caf\xe9\n"),
@@ -1357,7 +1360,8 @@ class ApplyAndUndo(Case):
     def test_apply_ends_with_the_total_and_the_undo_command(self):
         folders = [write(self.memory_of(name), ONE_BURIED) for name in ("one", "two", "three")]
         told = self.cli("archive", folders[0], "--apply", code=0).out
-        self.assertIn(f"  confirmed: update MEMORY.md\n    backup: {BACKUPS}{os.sep}MEMORY.md.000001.bak\n", told)
+        backup = folders[0] / BACKUPS / "MEMORY.md.000001.bak"
+        self.assertIn(f"  confirmed: update {folders[0] / INDEX}\n    backup: {backup}\n", told)
         self.assertRegex(told, r"Brought back 1 note.\nTo undo it:\n.* archive \S*one.memory\S? --undo --apply\n\Z")
         told = self.cli("archive", "--all", "--apply", code=0).out
         self.assertRegex(told, r"Brought back 2 notes.\n.*\n.* archive \S*three\S* \S*two\S* --undo --apply\n\Z")
@@ -1862,8 +1866,8 @@ class Faults(Case):
         for victim in victims:
             with mock.patch.multiple(os, **{name: functools.partial(rename_and_spoil, name) for name in real}):
                 run = self.cli("archive", self.folder(ONE_BURIED), "--apply", code=2)
-            self.assertRegex(run.out, f"failed, changed: .*{victim}")
-            self.assertIn("did not read back", run.err)
+            self.assertRegex(run.out, f"failed: .*{victim}")
+            self.assertRegex(run.err, f"did not read back.*{victim} was changed")
 
     @unittest.skipIf(sys.platform == "darwin", "needs a way to hold other writers off")
     def test_a_short_write_in_place_is_taken_back(self):
@@ -2674,6 +2678,29 @@ class Advice(FolderCase):
         write(self.memory_of(project), self.NEW)
         self.assertEqual(self.moves(project), [])
 
+    @posix_only
+    def test_no_command_moves_a_symlink_or_a_folder_that_is_in_use_through_one(self):
+        project, old = self.left_behind("code/foo", "work/foo")
+        write(self.memory_of(project).parent, {})
+        self.memory_of(project).symlink_to(old)
+        self.assertNotIn("strays", self.report("check", project, code=0))
+        self.memory_of(project).unlink()
+        old.symlink_to(old.rename(self.root / "dotfiles"))
+        self.assertIn("That is a symlink, so copy its target", self.cli("check", project, code=2).out)
+        self.assertEqual(self.moves(project), [])
+        shutil.copytree(self.root / "dotfiles", self.memory_of(project))
+        old.unlink()
+        self.assert_all_is_well(self.OLD)
+
+    def test_a_worktree_is_told_of_the_folder_named_after_it(self):
+        _, worktree = self.repository()
+        stray = write(self.memory_of(worktree), self.OLD)
+        self.assertIn(str(stray), self.hook("check", stdin=json.dumps({"cwd": str(worktree)}))["systemMessage"])
+
+    def test_a_moved_project_with_an_index_of_its_own_is_not_taken_for_a_memory_folder(self):
+        project, _ = self.left_behind("code/foo", "work/foo")
+        self.assert_refused("of its own", "archive", write(project, {INDEX: "", "README.md": ""}), "--apply")
+
     def test_the_hook_guesses_only_for_a_project_without_memory_that_is_old_enough(self):
         renamed, old = self.left_behind("code/foo", "code/bar")
         moved, other = self.left_behind("a/shop", "b/shop")
@@ -2775,14 +2802,13 @@ class Reports(Case):
 
     def test_notes_named_only_past_the_cut_are_told_apart(self):
         folder = self.folder({**with_notes(entries(201)), "lost.md": ""})
-        lists = r"named only past the cut.*: 1\n    n201.md\n  buried, with no route: 1\n    lost.md\n"
-        self.assertRegex(self.cli("check", folder).out, lists)
+        self.assertIn("  buried: 2\n    lost.md\n    n201.md (named past the cut)\n", self.cli("check", folder).out)
         self.assertIn("  buried: lost.md, n201.md\n", self.cli("check", folder, self.folder(HEALTHY)).out)
 
-    def test_notes_that_are_too_deep_are_listed_nearest_first(self):
+    def test_notes_that_are_too_deep_are_listed_with_their_step(self):
         chain = {INDEX: "e.md", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
         told = self.cli("check", self.folder(chain), code=1).out
-        self.assertIn("too deep: 3\n    c.md (step 3)\n    b.md (step 4)\n    a.md (step 5)\n", told)
+        self.assertIn("buried: 3\n    a.md (step 5)\n    b.md (step 4)\n    c.md (step 3)\n", told)
         self.assertRegex(told, r"step 4\+ .* 2  buried")
 
     def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
@@ -2790,10 +2816,10 @@ class Reports(Case):
         told = self.cli("check", "--all", self.root / "typo", code=2).out
         self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 unread\n")
 
-    def test_the_next_command_keeps_the_flags_and_calls_the_program_as_it_was_called(self):
+    def test_the_next_command_keeps_the_flags_and_calls_the_program_by_a_name_that_works(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
         on_path = os.path.join(os.path.dirname(sys.executable), "memory-reach")
-        for program, called in (on_path, "memory-reach"), ("bin/memory-reach", "bin/memory-reach"):
+        for program, called in (on_path, "memory-reach"), ("off/path/memory-reach", r"python3? \S*memory_reach.py\S?"):
             with mock.patch("sys.argv", [program]):
                 command = self.cli("archive", folder, "--force", "--unit", "chars", code=0).out.splitlines()[-1]
             self.assertRegex(command, f"^  {called} archive .* --unit chars --force --apply$")
@@ -2953,7 +2979,7 @@ class Baselines(Case):
         self.assertIn(f"{three} has no counterpart in the baseline", from_elsewhere)
         self.assertIn("nothing was compared", from_elsewhere)
         one_more = self.cli("check", one, two, three, "--baseline", baseline, code=1).out
-        self.assertRegex(one_more, "has no counterpart in the baseline.*\n  buried there: 1")
+        self.assertRegex(one_more, "has no counterpart in the baseline.*\n  newly buried: 1")
 
     def test_a_first_release_baseline_still_opens(self):
         text = """{"schema": 1, "errors": [], "folders": [{"path": "/old", "notes": {
@@ -2970,7 +2996,7 @@ class Baselines(Case):
             "{oops": "not valid JSON",
             "[" * 100_000: "not valid JSON",
             "[]": "not a report",
-            '{"schema": 2}': "unknown schema 2",
+            '{"schema": 2}': "with schema 1; update this tool",
             '{"schema": 1, "folders": [{"path": "x"}]}': "notes",
             '{"schema": 1, "folders": [{"path": "\\u0000", "notes": {}}]}': "not a path",
             '{"schema": 1, "folders": [{"path": "x", "notes": {"a": {"steps": "1"}}}]}': "not a whole",
@@ -3309,8 +3335,10 @@ PURE_MODULES = {
     "difflib",
     "errno",
     "functools",
+    "heapq",
     "itertools",
     "json",
+    "math",
     "re",
     "shlex",
     "stat",
