@@ -5,29 +5,31 @@
     memory_reach.py archive FOLDER           preview the fix
     memory_reach.py archive FOLDER --apply   carry it out (add --undo to take it back)
 
-Claude Code loads only the top of a folder's index, MEMORY.md. A note named there is at step 1,
-a note named by that one at step 2. A note further away, or with no route, is buried.
+Claude Code, "the client" below, loads only the top of a folder's index, MEMORY.md. A note named there
+is at step 1, a note named by that one at step 2. A note further away, or with no route, is buried.
 
 What it reads:
   - In a memory folder: the index, the archive, every note, and our own backups.
-  - To find folders: Claude Code's settings files (managed, user and project); a project's `.git`
-    file and the `commondir` and `gitdir` files that it leads to; and the names in Claude Code's
-    directory and in each directory on the way to a project. It reads no transcript.
+  - To find folders: the client's settings files (managed, user and project); a project's `.git` file
+    and the `commondir` and `gitdir` files that it leads to; the names in the client's directory and
+    on the way to a project; and the dates of a project's top-level files. It reads no transcript.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
   - A baseline or listing that you name, and a hook's event on stdin.
-  - Environment variables: Claude Code's own (CLAUDE_*), and those for home, PATH and the terminal.
+  - Environment variables: the client's own (CLAUDE_*), and those for home, PATH and the terminal.
 
 What it changes, and only under `archive --apply`:
-  - It creates, replaces or removes memory-archive-index.md, and one pointer line in MEMORY.md.
-  - It first copies both to .memory-reach-backups/, where it also puts a .gitignore. It prunes
-    the routine copies there to each file's first and newest ten, and renames one that undo used.
-  - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode
-    and owner and is renamed over it. If the index is a symlink, that happens beside its target.
+  - It creates, replaces or removes memory-archive-index.md, and one pointer line in MEMORY.md. If
+    another program appends to the index just as it is replaced, that text is appended to the new one.
+  - It first copies both to .memory-reach-backups/, which gets the folder's owner and a .gitignore. It
+    prunes the routine copies there to each file's first and newest ten, and renames one that undo used.
+  - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode and
+    owner and is renamed over it. If the index is a symlink, that happens beside its target.
   - It writes in place instead on Windows, and to an index whose hard links, mode or owner a rename
-    would lose. If Linux calls a file busy, it makes an empty, nameless one to see if that is so.
+    would lose. If Linux calls a file busy, it makes and deletes an empty one, to see if that is so.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
-Notes are never written. Nothing here opens a socket or starts a process.
+No other file is written. Commands that it prints, such as `mv`, are for you to run: nothing here starts
+a process or opens a socket.
 
 The file goes from the job to the details:
 
@@ -82,7 +84,7 @@ __all__ = [
     "find_folders",
     "main",
 ]
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 
 # ======================================================================================
 # Limits and fixed names
@@ -1053,7 +1055,7 @@ else:
 
 
 # ======================================================================================
-# Errors and their wording. Nothing from here on changes the disk.
+# Errors, retries and counting. Nothing from here on changes the disk.
 # ======================================================================================
 
 FAILURES = (ReachError, OSError, MemoryError)
@@ -1104,6 +1106,34 @@ def as_reach_errors() -> Iterator[None]:
         raise ReachError(explain(error)) from error
 
 
+@contextmanager
+def errors_about(path: str) -> Iterator[None]:
+    """Have an OS error name this file. Many name none, and others only a temporary one."""
+    try:
+        yield
+    except OSError as error:
+        error.filename = path
+        raise
+
+
+def keep_trying(attempt: Callable[[], T], busy: type[OSError], patience: float) -> T:
+    """Repeat an attempt for as long as it raises `busy`, but for `patience` seconds at most."""
+    deadline = time.monotonic() + patience
+    while time.monotonic() < deadline:
+        with suppress(busy):
+            return attempt()
+        time.sleep(0.002)
+    return attempt()
+
+
+def patiently(attempt: Callable[[], T]) -> T:
+    """Windows denies access to a file for as long as another program, such as a virus scanner, holds it."""
+    patience = 0.0
+    if sys.platform == "win32":
+        patience = BUSY_WAIT
+    return keep_trying(attempt, PermissionError, patience)
+
+
 def counted(number: int, noun: str) -> str:
     if number == 1:
         return f"1 {noun}"
@@ -1131,34 +1161,6 @@ CONFLICT_COPY = re.compile(r"""(?x)
         | - (?: DESKTOP | LAPTOP ) - [A-Z0-9]{7,8} (?: -\d+ )?          # OneDrive adds the computer's name
       ) \.md $
 """)
-
-
-@contextmanager
-def errors_about(path: str) -> Iterator[None]:
-    """Have an OS error name this file. Many name none, and others only a temporary one."""
-    try:
-        yield
-    except OSError as error:
-        error.filename = path
-        raise
-
-
-def keep_trying(attempt: Callable[[], T], busy: type[OSError], patience: float) -> T:
-    """Repeat an attempt for as long as it raises `busy`, but for `patience` seconds at most."""
-    deadline = time.monotonic() + patience
-    while time.monotonic() < deadline:
-        with suppress(busy):
-            return attempt()
-        time.sleep(0.002)
-    return attempt()
-
-
-def patiently(attempt: Callable[[], T]) -> T:
-    """Windows denies access to a file for as long as another program, such as a virus scanner, holds it."""
-    patience = 0.0
-    if sys.platform == "win32":
-        patience = BUSY_WAIT
-    return keep_trying(attempt, PermissionError, patience)
 
 
 def read_start(path: str, limit: int) -> tuple[bytes, int]:
@@ -1549,7 +1551,7 @@ SPACED = r"0-9A-Za-z_\xc0-\u052f\u1e00-\u1eff"
 LETTERS = r"\w\u0300-\u036f\u0900-\u0963\u0966-\u0e4e"  # of any script, with the accents and vowel signs that \w lacks
 URL_CHARACTER = rf"[{LETTERS}!#$%&*+,\-./:;=?@\\^{{}}~]"
 # A closing bracket ends a URL, unless the URL opened it. `re` needs memory for each turn of a group, hence the bound.
-URL = re.compile(rf"://{URL_CHARACTER}*(?:[(\[]{URL_CHARACTER}*(?:[)\]]{URL_CHARACTER}*)?){{0,999}}")
+URL = rf"://(?:{URL_CHARACTER}+|[(\[]{URL_CHARACTER}*[)\]]?){{0,999}}"
 WIKILINK = re.compile(r"\[\[([^][\n]{1,1000})\]\]")  # [[stem#heading|alias]]
 NAME_START = rf"(?<![-{SPACED}])"
 LINK_TARGET = re.compile(r"""(?x)
@@ -1691,7 +1693,8 @@ class Catalog:
 
     def scan(self, text: str, directory: str) -> Iterator[Candidates]:
         """For each thing in a text that looks like a name, the files that fit it best."""
-        text = URL.sub(" ", text)
+        if "://" in text:  # or else the pattern need not be compiled
+            text = re.sub(URL, " ", text)
         wikilinks = set(WIKILINK.findall(text))
         for link in wikilinks:
             yield self.find_wikilink(link, directory)
@@ -1843,19 +1846,21 @@ class Prefilter:
         shape = text.translate(self.SHAPE)
         for sign in self.signs:
             shape = shape.replace(sign, b"_?")
+        if not self._may_name(shape):
+            return b""
         kept = BytesIO()
-        if self._may_name(shape):
-            for line, line_shape in zip(BytesIO(text), BytesIO(shape)):
-                if self._may_name(line_shape):
-                    kept.write(line)
+        for line, line_shape in zip(BytesIO(text), BytesIO(shape)):
+            if self._may_name(line_shape):
+                kept.write(line)
         return kept.getvalue()
 
     def _may_name(self, shape: bytes) -> bool:
         if len(shape) > ONE_READ:  # so many tails would take too much memory
             return True
         tails = self.TAIL.findall(shape)
-        is_unsure = ord("?") in b"".join(tails) or self.WIKILINK_WITHOUT_TAIL.search(shape)
-        return bool(is_unsure) or not self.tails.isdisjoint(tails)
+        if tails and (not self.tails.isdisjoint(tails) or ord("?") in b"".join(tails)):
+            return True
+        return bool(self.WIKILINK_WITHOUT_TAIL.search(shape))
 
 
 # ======================================================================================
@@ -2474,7 +2479,7 @@ def reach_by_other_unit(folder: Folder) -> Reach | None:
 
 
 # ======================================================================================
-# The client's ways, part 1 (pure): what it drops from an index, as measured on the real one
+# The client's ways, part 1 (pure): how it reads an index and what it drops, as measured
 # ======================================================================================
 
 
@@ -2492,7 +2497,7 @@ BLANKS = (
 )
 
 # Just enough Markdown to tell a top-level comment from one inside another block.
-# Patterns are kept as text: `re` compiles each on first use, and most runs need few of them.
+# These patterns are kept as text: `re` compiles each on first use, and most runs need few of them.
 BLOCK_TAG_NAMES = (
     "address|article|aside|base|basefont|blockquote|body|caption|center|col|colgroup|dd|details|dialog|dir"
     "|div|dl|dt|fieldset|figcaption|figure|footer|form|frame|frameset|h[1-6]|head|header|hr|html|iframe"
@@ -3792,7 +3797,7 @@ class Screen:
 # ======================================================================================
 
 
-def quoted(out: Screen, word: str) -> str:
+def quoted(word: str) -> str:
     """A word that the shell will read back as it is, however it has to be shown."""
     from shlex import quote
 
@@ -3800,7 +3805,7 @@ def quoted(out: Screen, word: str) -> str:
         if quote(word) == word:
             return word
         return f'"{word}"'
-    if out.showable(word) != word:
+    if Screen(sys.stdout).showable(word) != word:
         escapes = "".join(f"\\{byte:03o}" for byte in os.fsencode(word))
         return f"\"$(printf '{escapes}')\""
     short = with_tilde(word)
@@ -3817,13 +3822,13 @@ def python_command() -> str:
     return "py -3"  # without -3, the launcher may follow our first line to the Store's stub
 
 
-def our_command(out: Screen, *words: str) -> str:
+def our_command(*words: str) -> str:
     """This program with these arguments."""
-    start = f"{python_command()} {quoted(out, __file__)}"
+    start = f"{python_command()} {quoted(__file__)}"
     directory, name = os.path.split(sys.argv[0])
     if name in ("memory-reach", "memory-reach.exe") and directory in os.get_exec_path():
         start = name
-    return " ".join([start, *(quoted(out, word) for word in words)])
+    return " ".join([start, *map(quoted, words)])
 
 
 def argument_for(folder: str, project: str | None = None) -> str:
@@ -3835,24 +3840,24 @@ def argument_for(folder: str, project: str | None = None) -> str:
     return os.path.join(folder, INDEX)
 
 
-def archive_command(out: Screen, options: Options, folders: Iterable[str], *flags: str) -> str:
+def archive_command(options: Options, folders: Iterable[str], *flags: str) -> str:
     if options.all:
         words = ["--all", *options.folders]
     else:
         words = [argument_for(folder) for folder in folders]
     if options.unit != "bytes":
         words += ["--unit", options.unit]
-    return our_command(out, "archive", *words, *flags)
+    return our_command("archive", *words, *flags)
 
 
-def create_index_command(out: Screen, folder: str) -> str:
+def create_index_command(folder: str) -> str:
     path = os.path.join(folder, INDEX)
     if sys.platform == "win32":  # no `echo` means the same in cmd and in PowerShell
         return f"{python_command()} -c \"open({python_literal(path)}, 'a').close()\""
-    return f"touch {quoted(out, path)}"
+    return f"touch {quoted(path)}"
 
 
-def move_command(out: Screen, stray: Stray) -> str:
+def move_command(stray: Stray) -> str:
     """The folder takes the place of a missing or empty one, or else moves into it.
 
     No move can replace a folder that holds something, so this loses nothing, even if it is run late or twice.
@@ -3864,7 +3869,7 @@ def move_command(out: Screen, stray: Stray) -> str:
         script = f"import os, shutil; new = {new}; os.makedirs(new, exist_ok=True); taken = os.listdir(new); "
         script += f"taken or os.rmdir(new); shutil.move({old}, {sub} if taken else new)"
         return f'{python_command()} -c "{script}"'
-    old, new, sub = (quoted(out, path) for path in (stray.path, destination, subfolder))
+    old, new, sub = map(quoted, [stray.path, destination, subfolder])
     if holds_memory(destination):
         return f"mv {old} {sub}"
     return f"mkdir -p {new} && rmdir {new} 2>/dev/null && mv {old} {new} || mv {old} {sub}"
@@ -4123,7 +4128,7 @@ def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
         line += f"; {counted(sum(never_loaded), 'note')} never loaded, in {counted(len(never_loaded), 'folder')}"
     line += f"; {len(run.audits) - len(troubled)} healthy"
     if run.errors:
-        line += f"; {len(run.errors)} unread"
+        line += f"; {len(run.errors)} not checked"
     elif not troubled and not run.unread:
         line += ". Nothing is wrong."
     return line
@@ -4134,16 +4139,16 @@ def print_steps_after_check(out: Screen, options: Options, troubled: Sequence[Au
     without_index = [audit for audit in troubled if not audit.has_index]
     if without_index:
         advice = f"{counted(len(without_index), 'folder')} must first get an index, for example:"
-        out.step(advice, create_index_command(out, without_index[-1].path))
+        out.step(advice, create_index_command(without_index[-1].path))
     with_findings = [audit for audit in troubled if audit.has_index and audit.findings]
     if with_findings and in_short:
         worst = argument_for(with_findings[-1].path, with_findings[-1].project)
-        out.step("To see all of a folder's findings, each with its advice:", our_command(out, "check", worst))
+        out.step("To see all of a folder's findings, each with its advice:", our_command("check", worst))
     # No archive helps a folder that nothing loads, unless all that it lacks is an index.
     helped = [audit for audit in troubled if not audit.has_index or not is_never_loaded(audit.findings)]
     if with_buried := [audit.path for audit in helped if audit.buried]:
         advice = "To bring the buried notes back, start with a preview, which writes nothing:"
-        out.step(advice, archive_command(out, options, with_buried))
+        out.step(advice, archive_command(options, with_buried))
 
 
 def print_check_report(out: Screen, options: Options, run: Run) -> None:
@@ -4155,9 +4160,7 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
         if os.path.islink(stray.path) or os.path.islink(os.path.dirname(stray.path)):  # others may use its target
             out.prose(f"That is a symlink, so copy its target into {stray.destination}, and then delete the link.")
         else:
-            out.step(
-                "To bring them over, run this, and then `archive --apply` on the project:", move_command(out, stray)
-            )
+            out.step("To bring them over, run this, and then `archive --apply` on the project:", move_command(stray))
         out.line()
     troubled = sorted((audit for audit in run.audits if audit.buried or audit.findings), key=severity)
     if in_short or (run.audits and options.all):
@@ -4228,7 +4231,7 @@ def print_archived(out: Screen, archived: Archived) -> None:
     out.line()
 
 
-def print_archive_totals(out: Screen, options: Options, folders: Sequence[Archived]) -> None:
+def print_archive_totals(out: Screen, folders: Sequence[Archived]) -> None:
     for pointer in {archived.details.pointer for archived in filter(has_work, folders)} - {None}:
         out.line(f"The pointer line: {pointer}")
     if len(folders) > 1:
@@ -4251,18 +4254,18 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
     for archived in folders:
         if len(folders) == 1 or has_work(archived) or archived.details.leftovers:
             print_archived(out, archived)
-    print_archive_totals(out, options, folders)
+    print_archive_totals(out, folders)
     planned = [archived.path for archived in folders if has_work(archived)]
     if planned and not options.apply:
         flags = [f"--{flag}" for flag in ("undo", "force") if getattr(options, flag)]
-        command = archive_command(out, options, planned, *flags, "--apply")
+        command = archive_command(options, planned, *flags, "--apply")
         out.step("This was a preview. To carry it out:", command)
     # Undo takes back every run, so it is no way back from a later one.
     created = [archived.path for archived in folders if was_created(archived)]
     if created:
         if any(archived.details.pointer or archived.listed for archived in folders if not was_created(archived)):
             options = options._replace(all=False)  # or it would take older archives out too
-        out.step("To undo it:", archive_command(out, options, created, "--undo", "--apply"))
+        out.step("To undo it:", archive_command(options, created, "--undo", "--apply"))
 
 
 # ======================================================================================
@@ -4331,7 +4334,7 @@ class News(NamedTuple):
     for_agent: str = ""
 
 
-def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[News]:
+def news_of_folder(options: Options, report: Report) -> Iterator[News]:
     path = report.path
     reach = report.reach
     archived = report.archived
@@ -4344,13 +4347,13 @@ def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[Ne
     if reach and reach.beyond and not archived:
         fact = f"{path} has {counted(reach.beyond, 'note')} buried, not within two steps of the loaded index."
         yield News(
-            for_person=f"{fact} To preview a fix: {archive_command(out, options, [path])}",
+            for_person=f"{fact} To preview a fix: {archive_command(options, [path])}",
             for_agent=f"{fact} Search that folder when the index has nothing on a topic.",
         )
     if reach and reach.lines_past_cut:
         fact = f"In {path}, {lines_past_cut_text(reach)}."
         yield News(
-            for_person=f"{fact} To see which lines to move: {our_command(out, 'check', argument_for(path))}",
+            for_person=f"{fact} To see which lines to move: {our_command('check', argument_for(path))}",
             for_agent=f"{fact} Search that file when its loaded part has nothing on a topic.",
         )
     for finding in report.findings:
@@ -4360,9 +4363,9 @@ def news_of_folder(out: Screen, options: Options, report: Report) -> Iterator[Ne
             yield News(f"{path}: {finding.code}: {finding.message}")
 
 
-def hook_json(out: Screen, options: Options, run: Run) -> dict[str, Any]:
+def hook_json(options: Options, run: Run) -> dict[str, Any]:
     """Empty if there is nothing to say."""
-    news = [item for report in run.reports for item in news_of_folder(out, options, report)]
+    news = [item for report in run.reports for item in news_of_folder(options, report)]
     for stray in run.strays:
         news.append(News(f"{stray_text(stray)} `check` in the project gives the command that brings them over."))
     if run.unread:
@@ -4657,15 +4660,19 @@ def exit_code(options: Options, run: Run) -> int:
     return 0
 
 
-def print_report(options: Options, run: Run) -> None:
-    out = Screen(sys.stdout, options.show)
-    if options.hook or options.json:
+def print_json(out: Screen, whole: dict[str, Any]) -> None:
+    if whole:
         import json
 
-        if options.json:
-            out.line(json.dumps(run_json(run)))
-        elif news := hook_json(out, options, run):
-            out.line(json.dumps(news))
+        out.line(json.dumps(whole))
+
+
+def print_report(options: Options, run: Run) -> None:
+    out = Screen(sys.stdout, options.show)
+    if options.hook:
+        print_json(out, hook_json(options, run))
+    elif options.json:
+        print_json(out, run_json(run))
     elif options.command == "check":
         print_check_report(out, options, run)
     else:

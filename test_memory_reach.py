@@ -20,6 +20,7 @@ import sys
 import tempfile
 import threading
 import time
+import tracemalloc
 import unicodedata
 import unittest
 from collections import namedtuple
@@ -949,11 +950,11 @@ class RealFiles(Case):
 class Limits(Case):
     def seconds_for(self, text):
         text += "x.md [t](a.md)\n<!-- -->\n>>>>>>>"
-        files = {INDEX: "a.md\n" + text, "a.md": text, "b c.md": f'---\ndescription: "{text[:60_000]}\n---\n'}
+        files = {INDEX: text + "\na.md", "a.md": text, "b c.md": f'---\ndescription: "{text[:60_000]}\n---\n'}
         folder = self.folder(files)
         started = time.process_time()
         self.cli("check", folder, code=1)
-        self.cli("archive", folder, code=0)
+        self.cli("archive", folder)
         return time.process_time() - started
 
     def test_time_is_linear_in_repeated_markup(self):
@@ -980,11 +981,32 @@ class Limits(Case):
             ("- - -", " "),
             ("[t](", " "),
             ("_a", "_"),
+            ("](", " "),
+            ("", "销售报表_2026、客户名单_v2、"),
+            ("", "  <!-- x\n"),
+            ("[t](a\\_", "\\"),
+            ("", "~"),
         ]:
             with self.subTest(start + repeated):
                 short = repeated * (size // len(repeated))
                 allowed = 30 * self.seconds_for(start + short) + 1
                 self.assertLess(self.seconds_for(start + 10 * short), allowed)
+
+    def test_a_long_line_takes_memory_of_a_few_times_its_size(self):
+        for start, repeated in [
+            ('{"_meta":1,"see":"b_c.md",', '"some_key":{"id":1,"text":"some words"},'),
+            ("b_c.md https://x.test/", "a"),
+            ("b_c.md ", "a_"),
+        ]:
+            with self.subTest(start):
+                note = start + repeated * (2**20 // len(repeated))
+                folder = self.folder({INDEX: "a.md", "a.md": note, "b_c.md": ""})
+                tracemalloc.start()
+                buried = memory_reach.check(folder).buried
+                _, peak = tracemalloc.get_traced_memory()
+                tracemalloc.stop()
+                self.assertEqual(buried, [])
+                self.assertLess(peak, 15 * len(note))
 
     def test_too_many_notes(self):
         with mock.patch.object(memory_reach, "MAX_NOTES", 2):
@@ -1771,7 +1793,8 @@ class Faults(Case):
             old = users_files(model)
             self.apply(model, flag)
             new = users_files(model)
-            for number in itertools.count(step=rounds(5, 1)):
+            first = rounds(sys.version_info.minor % 5, 0)  # so that each Python of a quick run breaks other calls
+            for number in itertools.count(first, step=rounds(5, 1)):
                 folder = self.make(link, flag)
                 tripped, report = attempt(number, ["archive", str(folder), "--apply", flag])
                 if not tripped:
@@ -2814,7 +2837,7 @@ class Reports(Case):
     def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
         write(self.memory_of(self.home), {"a.md": ""})
         told = self.cli("check", "--all", self.root / "typo", code=2).out
-        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 unread\n")
+        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 not checked\n")
 
     def test_the_next_command_keeps_the_flags_and_calls_the_program_by_a_name_that_works(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
@@ -3371,7 +3394,7 @@ ALLOWED_BY_SECTION = {
         "shutil": {"copystat"},
         "signal": {"SIGURG"},
     },
-    "Reports": {"shutil": {"get_terminal_size"}, "sys": {"argv"}},
+    "Reports": {"shutil": {"get_terminal_size"}, "sys": {"argv", "stdout"}},
     "Command line": {
         "builtins": {"print"},
         "argparse": {"ArgumentParser", "RawDescriptionHelpFormatter"},
