@@ -1831,7 +1831,7 @@ class Prefilter:
         """`titles` is as for a Catalog."""
         self.signs = {b"%"}  # of a pointer that may show no separator
         spellings = set(titles.values())
-        for path in ARCHIVE, *titles:
+        for path in (ARCHIVE, *titles):
             stem = caseless(stem_of(base_name(path)))
             if not SEPARATOR.search(stem):
                 self.signs.add(b".md")
@@ -3866,8 +3866,8 @@ def move_command(stray: Stray) -> str:
     subfolder = os.path.join(destination, "from-" + parent_name(stray.path)[-40:].lstrip("-"))
     if sys.platform == "win32":  # cmd and PowerShell share no such command
         old, new, sub = map(python_literal, [stray.path, destination, subfolder])
-        script = f"import os, shutil; new = {new}; os.makedirs(new, exist_ok=True); taken = os.listdir(new); "
-        script += f"taken or os.rmdir(new); shutil.move({old}, {sub} if taken else new)"
+        script = f"import os, shutil; old = {old}; new = {new}; os.stat(old); os.makedirs(new, exist_ok=True); "
+        script += f"taken = os.listdir(new); taken or os.rmdir(new); shutil.move(old, {sub} if taken else new)"
         return f'{python_command()} -c "{script}"'
     old, new, sub = map(quoted, [stray.path, destination, subfolder])
     if holds_memory(destination):
