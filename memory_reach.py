@@ -1855,7 +1855,7 @@ class Prefilter:
         return kept.getvalue()
 
     def _may_name(self, shape: bytes) -> bool:
-        if len(shape) > ONE_READ:  # so many tails would take too much memory
+        if len(shape) > ONE_READ and shape.count(b"_") > 10_000:  # so many tails would take too much memory
             return True
         tails = self.TAIL.findall(shape)
         if tails and (not self.tails.isdisjoint(tails) or ord("?") in b"".join(tails)):

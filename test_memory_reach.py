@@ -949,7 +949,7 @@ class RealFiles(Case):
 
 class Limits(Case):
     def seconds_for(self, text):
-        text += "x.md [t](a.md)\n<!-- -->\n>>>>>>>"
+        text += ": x.md [t](a.md)\n<!-- -->\n>>>>>>>"
         files = {INDEX: text + "\na.md", "a.md": text, "b c.md": f'---\ndescription: "{text[:60_000]}\n---\n'}
         folder = self.folder(files)
         started = time.process_time()
@@ -1770,6 +1770,11 @@ class Tripwire:
             yield
 
 
+def call_numbers():
+    """A quick run takes every fifth call, and each version of Python starts at another."""
+    return itertools.count(rounds(sys.version_info.minor % 5, 0), step=rounds(5, 1))
+
+
 def run_until_killed(number, args):
     """In a process of its own: exit 0 if the run ends before this call."""
     with Tripwire(number, lambda: os.kill(os.getpid(), 9)).armed(), contextlib.redirect_stdout(io.StringIO()):
@@ -1793,8 +1798,7 @@ class Faults(Case):
             old = users_files(model)
             self.apply(model, flag)
             new = users_files(model)
-            first = rounds(sys.version_info.minor % 5, 0)  # so that each Python of a quick run breaks other calls
-            for number in itertools.count(first, step=rounds(5, 1)):
+            for number in call_numbers():
                 folder = self.make(link, flag)
                 tripped, report = attempt(number, ["archive", str(folder), "--apply", flag])
                 if not tripped:
@@ -2074,7 +2078,7 @@ class ConcurrentWrites(Case):
         self.without_leases()
         for make in functools.partial(self.folder, ONE_BURIED), self.hard_linked:
             outcomes = set()
-            for number in itertools.count():
+            for number in call_numbers():
                 folder = make()
                 written = []
 
