@@ -62,7 +62,7 @@ from collections.abc import Callable, Collection, Container, Iterable, Iterator,
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from io import BytesIO, TextIOWrapper
-from itertools import dropwhile, islice
+from itertools import dropwhile, filterfalse, islice
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
 from unicodedata import normalize
 
@@ -1573,11 +1573,9 @@ UNDERSCORED = re.compile(rf"""(?mx)
     )
 """)
 WORD_CHARACTER = rf"[-{LETTERS}./\\%~*?{{}}#]"  # with what paths, anchors and globs are made of
-POSSIBLE_NAME = re.compile(rf"""(?x)
-    (?<! {WORD_CHARACTER} ) {WORD_CHARACTER}*?
-    (?: [-_%] | \.[mM][dD] )                # a word without one of these names nothing
-    {WORD_CHARACTER}*
-""")
+WORD = re.compile(rf"{WORD_CHARACTER}+")
+BATCH_OF_WORDS = re.compile(rf"(?s).{{1,50000}}{WORD_CHARACTER}*")
+SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")  # a word without one names nothing
 BREAK_IN_WORD = rf"""(?x)
       [^\0-\x7f{SPACED}]+                   # another script
     | (?<=\.md) (?: / | -- )                # a.md/b.md
@@ -1648,9 +1646,10 @@ def possible_names(prose: str) -> Iterator[set[str]]:
     for markup in MARKUP:
         prose = prose.replace(markup, " ")
     prose = STAR_EMPHASIS.sub(r" \1 ", prose)
-    words = (word[0] for word in POSSIBLE_NAME.finditer(prose))
-    while batch := set(islice(words, 10_000)):
-        yield batch
+    for batch in BATCH_OF_WORDS.finditer(prose):
+        with_punctuation = filterfalse(str.isalnum, batch[0].split())  # this quickly rules out most of any text
+        with_sign = filter(SIGN_OF_NAME.search, with_punctuation)
+        yield set(WORD.findall(" ".join(with_sign)))
 
 
 def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
@@ -1947,6 +1946,8 @@ def text_to_carry(archive: bytes | None) -> str:
 
 def count_removed_lines(old_archive: bytes | None, new_archive: bytes | None) -> int:
     """How many lines of others the archive has now, and will lack."""
+    if old_archive == new_archive:
+        return 0
     old = Counter(filter(str.strip, others_lines(archive_text(old_archive))))
     new = Counter(others_lines(archive_text(new_archive)))
     return sum((old - new).values())
@@ -2064,7 +2065,7 @@ OUR_LINE = rf"""(?x)
     (?: {re.escape(POINTER)}
       | {re.escape(POINTER_LINK)} :[ ] \d+ [ ]more[ ]notes?,[ ]one[ ]line[ ]each            # as 0.1.0 wrote it
         (?: {re.escape("; too long for one read, so search it with grep")} )? \.[ ] {re.escape(POINTER_END)}
-      | {re.escape(POINTER_LINK)} :[ ] [\d,]+ [ ]older[ ]notes? [^\r\n]*? comes[ ]up\.      # the earlier script
+      | {re.escape(POINTER_LINK)} :[ ] [\d,]+ [ ]older[ ]notes? [^\r\n]*? comes[ ]up\.      # an older script of this name
     )
     (?: [ \t]* (?![^\r\n])  # The line ends here,
       | (?=[-*+\#])         # or it was the file's last, and the next one was appended to it.
@@ -2340,7 +2341,7 @@ def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> I
 
 
 # ======================================================================================
-# Findings, part 2: the cut, the files and the counts
+# Findings, part 2: the cut and the files
 # ======================================================================================
 
 
@@ -2357,8 +2358,8 @@ def merge_conflict_line(index: bytes) -> int | None:
     last_marker = text.rfind("\n>>>>>>>")
     if last_marker < 0:
         return None
-    prose = without_fences(text)
-    for number, line in enumerate(prose.split("\n")[: text.count("\n", 0, last_marker) + 1], 1):
+    lines_above_it = text.count("\n", 0, last_marker) + 1
+    for number, line in enumerate(without_fences(text).split("\n")[:lines_above_it], 1):
         if re.match(r"<{7,}(?:\s|$)", line):
             return number
     return None
@@ -2462,9 +2463,8 @@ def archive_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]
     units: set[Unit] = {folder.unit, "bytes"}  # an archive made by the cautious default is good for either
     advice = "run `archive --apply`"
     try:
-        if ARCHIVE in at_step_one and Plan(folder.index, folder.archive) in [
-            plan_archive(folder, unit) for unit in units
-        ]:
+        plans = [plan_archive(folder, unit) for unit in units]
+        if ARCHIVE in at_step_one and Plan(folder.index, folder.archive) in plans:
             return
     except ReachError as refusal:
         advice = str(refusal)
@@ -2627,6 +2627,8 @@ def without_fences(text: str) -> str:
             return "\n" * block[0].count("\n")
         return block[0]
 
+    if "```" not in text and "~~~" not in text:  # far quicker than the pattern
+        return text
     return re.sub(fenced_block(NESTED_MARGIN), emptied, text)
 
 
@@ -3031,11 +3033,12 @@ def stranded(reason: str) -> tuple[Finding, ...]:
     return (Finding("stranded", INDEX, None, reason),)
 
 
-def switched_off(
-    rules: Rules, variables: Sequence[str] = (DISABLE_MEMORY, DISABLE_INSTRUCTIONS)
-) -> tuple[Finding, ...]:
+def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
     """The finding, if these rules load no memory. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
-    for name in variables:
+    names = [DISABLE_MEMORY]
+    if not subagent:
+        names.append(DISABLE_INSTRUCTIONS)
+    for name in names:
         variable = rules[name]
         if variable.value.strip().lower() in YES:
             return stranded(f"{name} in {variable.file} keeps the index from loading; unset it to load these notes")
@@ -3300,12 +3303,13 @@ class Finder:
     def _places_under(self, rules: Rules, claude_directory: str, project: str | None) -> Iterator[Place]:
         """The folder that these rules move memory to, and those of the subagents in this directory."""
         moved = rules[MOVED]
-        is_shared_by_all = moved.file in (self.settings.user, *self.settings.managed)
-        if moved.value and not (project and is_shared_by_all):
+        if moved.value and moved.file in (self.settings.user, *self.settings.managed):
+            yield Place(moved.value, None, switched_off(rules))  # every project shares it
+        elif moved.value:
             yield Place(moved.value, project, switched_off(rules))
         for scope in AGENT_SCOPES:
             for path in self._subdirectories(os.path.join(claude_directory, scope)):
-                yield Place(path, project, switched_off(rules, [DISABLE_MEMORY]))
+                yield Place(path, project, switched_off(rules, subagent=True))
 
     def _subdirectories(self, parent: str) -> list[str]:
         """Dangling symlinks are among them."""

@@ -1771,8 +1771,11 @@ class Tripwire:
 
 
 def call_numbers():
-    """A quick run takes every fifth call, and each version of Python starts at another."""
-    return itertools.count(rounds(sys.version_info.minor % 5, 0), step=rounds(5, 1))
+    """A quick run takes only some of the calls, and each version of Python starts at another."""
+    step = 5
+    if WINDOWS:  # files and processes cost ten times as much under Wine
+        step = 29
+    return itertools.count(rounds(sys.version_info.minor % 5, 0), step=rounds(step, 1))
 
 
 def run_until_killed(number, args):
@@ -2512,6 +2515,9 @@ class EveryFolder(FolderCase):
         self.assertEqual(self.found(), {default: ["stranded"], moved: []})
         projects = {it["path"]: it["project"] for it in self.report("check", "--all")["folders"]}
         self.assertIsNone(projects[str(moved)])
+        self.settings(self.home, autoMemoryDirectory="~/moved", autoMemoryEnabled=False)
+        self.settings(self.home / "shop", autoMemoryEnabled=True)
+        self.assertEqual(self.found()[moved], [])
 
     def test_each_project_is_found_from_its_slug(self):
         for name in "code/shop", "a-b/c", "my.app/.hidden", "with space", "設計/é", "x_/-y", "emoji😀":
@@ -2761,7 +2767,7 @@ class Advice(FolderCase):
             "<!--" + " " * 4 * 2**20 + "-->\n" + entries(3),
         ]:
             with self.subTest(index[:40]):
-                folder = self.folder({**with_notes(index), "lost.md": ""})
+                folder = self.folder({INDEX: index, **empty_notes("n1.md", "n30.md", "lost.md")})
                 (finding,) = self.audit(folder)["findings"]
                 first = int(re.search(r"move line (\d+) and all below it", finding["message"])[1])
                 lines = index.splitlines(keepends=True)
