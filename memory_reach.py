@@ -2065,7 +2065,7 @@ OUR_LINE = rf"""(?x)
     (?: {re.escape(POINTER)}
       | {re.escape(POINTER_LINK)} :[ ] \d+ [ ]more[ ]notes?,[ ]one[ ]line[ ]each            # as 0.1.0 wrote it
         (?: {re.escape("; too long for one read, so search it with grep")} )? \.[ ] {re.escape(POINTER_END)}
-      | {re.escape(POINTER_LINK)} :[ ] [\d,]+ [ ]older[ ]notes? [^\r\n]*? comes[ ]up\.      # an older script of this name
+      | {re.escape(POINTER_LINK)} :[ ] [\d,]+ [ ]older[ ]notes? [^\r\n]*? comes[ ]up\.      # an older script
     )
     (?: [ \t]* (?![^\r\n])  # The line ends here,
       | (?=[-*+\#])         # or it was the file's last, and the next one was appended to it.
