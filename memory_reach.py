@@ -63,7 +63,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, partial
 from io import BytesIO, TextIOWrapper
 from itertools import dropwhile, filterfalse, islice
-from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
+from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
 from unicodedata import normalize
 
 __all__ = [
@@ -842,9 +842,10 @@ def list_backups(folder: Folder, file: str) -> list[Backup]:
     directory = folder.path(BACKUPS)
     if file_type(directory) != stat.S_IFDIR:
         return []
+    kinds = "|".join(get_args(BackupKind))
     backups = []
     for name in os.listdir(directory):
-        if match := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.(bak|forced|restored|kept|late)", name):
+        if match := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.({kinds})", name):
             backups.append(Backup(int(match[1]), match[2], os.path.join(directory, name)))
     return sorted(backups)
 
@@ -2472,6 +2473,8 @@ def archive_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]
 
 
 def reach_by_other_unit(folder: Folder) -> Reach | None:
+    if folder.load.size.bytes == folder.load.size.chars:  # then both cut alike, and no second load is needed
+        return None
     other = load_index(folder.index or b"", OTHER_UNIT[folder.unit], folder.subagent)
     if other.loaded == folder.load.loaded:
         return None
@@ -3379,9 +3382,12 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
                 continue
             clue = resemblance(slug, project.root)
             is_too_weak = clue == SAME_PARENT and (has_memory or (sparing and not predates(project.root, folder)))
-            if not clue or is_too_weak or NO_PROJECT not in finder.identify(folder).findings:
+            if not clue or is_too_weak:
                 continue
-        if not same_place(folder, own) and holds_memory(folder) and finder.identify(folder).findings:
+        if same_place(folder, own) or not holds_memory(folder):
+            continue
+        findings = finder.identify(folder).findings
+        if NO_PROJECT in findings or (findings and not clue):  # a guess is only for a folder without a project
             yield Stray(folder, own, clue)
 
 
