@@ -96,7 +96,7 @@ MAX_LINES = 200  # the client loads this many lines of the index,
 MAX_SIZE = 25_000  # and this many UTF-16 units, documented as bytes,
 MAX_INDEX = 4 * MIB  # and nothing at all of a project's index that is larger than this
 NEAR_CUT = 0.9  # the share of either limit at which to warn
-ROOMY = 0.7  # the share of both limits to which advice brings an index back
+ROOMY = 0.7  # the share of both limits that advice gives as the aim
 REACH = 2  # a note more steps away than this is buried
 ONE_READ = 60_000  # bytes; an estimate of the 25,000 tokens that one Read call returns
 
@@ -360,7 +360,7 @@ def audit_folder(folder: Folder) -> Audit:
     )
 
 
-def load_index(data: bytes, unit: Unit, subagent: bool, share: float = 1) -> Load:
+def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
     """Drop frontmatter and comments, trim, and cut. A subagent's index is only trimmed and cut."""
     codec = codec_of(data)
     pieces: list[tuple[Zone, str]] = []
@@ -376,7 +376,7 @@ def load_index(data: bytes, unit: Unit, subagent: bool, share: float = 1) -> Loa
     measured = untrimmed.strip(BLANKS)
     loaded = ""
     if not is_too_large:
-        loaded = cut(measured, unit, codec, share)
+        loaded = cut(measured, unit, codec)
     lost = measured[len(loaded) :].removeprefix("\n")
 
     cut_position = len(untrimmed)
@@ -391,10 +391,10 @@ def load_index(data: bytes, unit: Unit, subagent: bool, share: float = 1) -> Loa
     return Load(number_parts(pieces, cut_position, codec), loaded, size, is_too_large)
 
 
-def cut(text: str, unit: Unit, codec: str, share: float) -> str:
-    """The whole lines that fit this share of both limits or, if the first line alone is over, its start."""
-    lines = "\n".join(text.split("\n", MAX_LINES)[: round(share * MAX_LINES)])
-    room = round(share * MAX_SIZE)
+def cut(text: str, unit: Unit, codec: str) -> str:
+    """The whole lines that fit both limits or, if the first line alone is over, its start."""
+    lines = "\n".join(text.split("\n", MAX_LINES)[:MAX_LINES])
+    room = MAX_SIZE
     if unit == "chars" and codec == "utf-8":
         codec = "utf-16-le"
         room *= 2
@@ -2333,7 +2333,7 @@ def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> I
             path = wikilink_stems(link.target)[-1]
             shown = f"[[{link.target}]]"
         same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), [])
-        message = f"{shown} does not exist; restore it or remove the link"
+        message = f"{shown} does not exist; restore it, or unlink it and keep the text, which may be a fact's only copy"
         if len(candidates) > 1:
             message = f"{shown} fits both {candidates[0]} and {candidates[1]}; write the path of the one that you mean"
         elif len(same) == 1:
@@ -2407,31 +2407,31 @@ def encoding_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def cut_findings(folder: Folder) -> Iterator[Finding]:
-    """The advice deletes nothing, and leaves room for the link, our pointer and new entries."""
+    """We cannot tell a standing rule from a stale detail, so the advice never says which lines should go."""
     load = folder.load
     unit = folder.unit
     size = load.size.size_in(unit)
-    if load.size.lines < NEAR_CUT * MAX_LINES and size < NEAR_CUT * MAX_SIZE and not load.size.lines_past_cut:
-        return
-    first_to_move = load_index(folder.index or b"", unit, folder.subagent, ROOMY).first_line_past_cut()
-    detail = ""
-    if load.is_too_large:
-        first_to_move = 1  # what is dropped counts toward this limit
-        detail = f", as the file is over {MAX_INDEX // MIB} MiB"
-    elif size > MAX_SIZE:
-        from heapq import nlargest
-
-        sizes = ((size_of(line.text, unit, "utf-8"), line.line) for line in load.lines_in(*BODY))
-        longest = [f"{number} ({length:,} {unit})" for length, number in nlargest(3, sizes, key=lambda pair: pair[0])]
-        detail = f"; longest lines: {', '.join(longest)}"
-    advice = f"move line {first_to_move} and all below it into a new note, link that from the index, "
-    advice += "and run `archive --apply` on this folder"
+    advice = (
+        "keep the standing rules here, and move other detail and old entries into notes. "
+        f"Required to pass: under {NEAR_CUT * MAX_LINES:.0f} lines and {NEAR_CUT * MAX_SIZE:,.0f} {unit}. "
+        f"Optional, for room to grow: {ROOMY * MAX_LINES:.0f} lines and {ROOMY * MAX_SIZE:,.0f} {unit}. "
+        "After the last edit, run `archive --apply`, which lists any note that the index no longer names"
+    )
     if load.size.lines_past_cut:
         fact = f"from here on, {lines_past_cut_text(folder.reach())}"
-        yield Finding("past-cut", INDEX, load.first_line_past_cut(), f"{fact}{detail}; {advice}")
-    else:
+        if load.is_too_large:
+            fact += f", as the file is over {MAX_INDEX // MIB} MiB, comments and frontmatter included"
+        elif size > MAX_SIZE:
+            from heapq import nlargest
+
+            longest = nlargest(3, load.lines_in(*BODY), key=lambda line: size_of(line.text, unit, "utf-8"))
+            sizes = [f"{line.line} ({size_of(line.text, unit, 'utf-8'):,} {unit})" for line in longest]
+            fact += f"; longest lines: {', '.join(sizes)}"
+        first_lost = next(part.line for part in load.parts if part.zone == "past-cut")
+        yield Finding("past-cut", INDEX, first_lost, f"{fact}; {advice}")
+    elif load.size.lines >= NEAR_CUT * MAX_LINES or size >= NEAR_CUT * MAX_SIZE:
         room = f"{counted(MAX_LINES - load.size.lines, 'line')} and {MAX_SIZE - size:,} {unit}"
-        yield Finding("near-cut", INDEX, None, f"room for only {room} more; {advice}")
+        yield Finding("near-cut", INDEX, None, f"all of it still loads, with room for only {room} more; {advice}")
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
@@ -2569,9 +2569,6 @@ class Load(NamedTuple):
                 for number, line in enumerate(part.text.split("\n"), part.line):
                     if line.strip():
                         yield Part(part.zone, number, line)
-
-    def first_line_past_cut(self) -> int:
-        return next(part.line for part in self.parts if part.zone == "past-cut")
 
 
 def codec_of(data: bytes) -> str:
@@ -3193,6 +3190,14 @@ class Finder:
                     return place
         return self.identify(path)
 
+    def argument_for(self, place: Place) -> str:
+        """What to type for a folder: its project or itself if that leads there, else its index, which always does."""
+        for argument in place.project, place.path:
+            with suppress(*FAILURES):
+                if argument and same_place(self.named(argument).path, place.path):
+                    return argument
+        return os.path.join(place.path, INDEX)
+
     def current(self, directory: str | None) -> Place:
         """A project's folder: the one used from this directory or, if that has no index, from its root."""
         if directory is None:
@@ -3713,6 +3718,7 @@ class Run(NamedTuple):
     """The reports of one run. Text, JSON and hook output all render one of these."""
 
     reports: list[Report]
+    arguments: dict[str, str]  # for each folder, what a command calls it
     warnings: Sequence[Problem] = ()
     strays: Sequence[Stray] = ()
     drifts: Sequence[Drift] = ()
@@ -3841,23 +3847,17 @@ def our_command(*words: str) -> str:
     return " ".join([start, *map(quoted, words)])
 
 
-def argument_for(folder: str, project: str | None = None) -> str:
-    """The first of these two that leads to the folder, or else its index, which always does."""
-    for argument in project, folder:
-        with suppress(*FAILURES):
-            if argument and Finder().named(argument).path == folder:
-                return argument
-    return os.path.join(folder, INDEX)
-
-
-def archive_command(options: Options, folders: Iterable[str], *flags: str) -> str:
-    if options.all:
-        words = ["--all", *options.folders]
-    else:
-        words = [argument_for(folder) for folder in folders]
+def command_on(options: Options, words: Iterable[str], *flags: str) -> str:
+    """A command that measures in the unit of this run."""
     if options.unit != "bytes":
-        words += ["--unit", options.unit]
-    return our_command("archive", *words, *flags)
+        return our_command(*words, "--unit", options.unit, *flags)
+    return our_command(*words, *flags)
+
+
+def archive_command(options: Options, run: Run, folders: Iterable[str], *flags: str) -> str:
+    if options.all and not options.folders:
+        return command_on(options, ["archive", "--all"], *flags)
+    return command_on(options, ["archive", *(run.arguments[folder] for folder in folders)], *flags)
 
 
 def create_index_command(folder: str) -> str:
@@ -4094,11 +4094,15 @@ def is_never_loaded(findings: Iterable[Finding]) -> bool:
     return any(finding.code in ("no-project", "stranded") for finding in findings)
 
 
+def notes_never_loaded(audit: Audit) -> int:
+    if is_never_loaded(audit.findings):
+        return audit.counts.notes
+    return 0
+
+
 def severity(audit: Audit) -> tuple[int, int]:
     """How much fails to load, and then how much else is wrong."""
-    lost_notes = audit.counts.beyond
-    if is_never_loaded(audit.findings):
-        lost_notes = audit.counts.notes
+    lost_notes = notes_never_loaded(audit) or audit.counts.beyond
     return lost_notes + audit.index_size.lines_past_cut, len(audit.findings)
 
 
@@ -4114,16 +4118,16 @@ def what_is_wrong(audit: Audit) -> str:
     return ", ".join(troubles)
 
 
-def print_table(out: Screen, troubled: Sequence[Audit]) -> None:
-    """Each row ends in an argument that leads to its folder."""
+def print_table(out: Screen, run: Run, troubled: Sequence[Audit]) -> None:
+    """Each row shows the figures that decide its rank, and ends in an argument that leads to its folder."""
     width = max(len("what is wrong"), *(len(what_is_wrong(audit)) for audit in troubled))
-    out.line(f"buried  notes  {'what is wrong':<{width}}  project", "bold")
+    out.line(f"buried  unloaded  lines cut  {'what is wrong':<{width}}  project", "bold")
     for audit in troubled:
         colour: Colour = "yellow"
         if audit.buried or is_never_loaded(audit.findings):
             colour = "red"
-        label = with_tilde(argument_for(audit.path, audit.project))
-        out.line(f"{audit.counts.beyond:>6} {audit.counts.notes:>6}  {what_is_wrong(audit):<{width}}  {label}", colour)
+        figures = f"{audit.counts.beyond:>6}  {notes_never_loaded(audit):>8}  {audit.index_size.lines_past_cut:>9}"
+        out.line(f"{figures}  {what_is_wrong(audit):<{width}}  {with_tilde(run.arguments[audit.path])}", colour)
 
 
 def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
@@ -4139,48 +4143,65 @@ def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
     line += f"; {len(run.audits) - len(troubled)} healthy"
     if run.errors:
         line += f"; {len(run.errors)} not checked"
-    elif not troubled and not run.unread:
+    elif not (troubled or run.unread or run.warnings):
         line += ". Nothing is wrong."
     return line
 
 
-def print_steps_after_check(out: Screen, options: Options, troubled: Sequence[Audit], in_short: bool) -> None:
+def print_request(out: Screen, options: Options, run: Run, audit: Audit) -> None:
+    """The edits that take judgement go to the person's own agent."""
+    if is_never_loaded(audit.findings) or not any(base_name(finding.file) == INDEX for finding in audit.findings):
+        return
+    command = command_on(options, ["check", "--strict", run.arguments[audit.path]])
+    out.step(
+        "Editing the index takes judgement. To have your agent do it, paste this into Claude Code:",
+        f"Back up {os.path.join(audit.path, INDEX)} under a name that does not end in .md. "
+        f"Then run `{command}` and fix what it finds until it exits 0. "
+        "Keep every standing rule in the index, and each entry for a feedback or user note. "
+        "Move text into notes word for word, and delete no fact.",
+    )
+
+
+def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: Sequence[Audit]) -> None:
     """`troubled` has the worst last."""
     without_index = [audit for audit in troubled if not audit.has_index]
     if without_index:
         advice = f"{counted(len(without_index), 'folder')} must first get an index, for example:"
         out.step(advice, create_index_command(without_index[-1].path))
-    with_findings = [audit for audit in troubled if audit.has_index and audit.findings]
-    if with_findings and in_short:
-        worst = argument_for(with_findings[-1].path, with_findings[-1].project)
-        out.step("To see all of a folder's findings, each with its advice:", our_command("check", worst))
     # No archive helps a folder that nothing loads, unless all that it lacks is an index.
     helped = [audit for audit in troubled if not audit.has_index or not is_never_loaded(audit.findings)]
     if with_buried := [audit.path for audit in helped if audit.buried]:
         advice = "To bring the buried notes back, start with a preview, which writes nothing:"
-        out.step(advice, archive_command(options, with_buried))
+        out.step(advice, archive_command(options, run, with_buried))
+    with_findings = [audit for audit in troubled if audit.has_index and audit.findings]
+    if len(run.audits) == 1:
+        print_request(out, options, run, run.audits[0])
+    elif with_findings:
+        command = command_on(options, ["check", run.arguments[with_findings[-1].path]])
+        out.step("To see all of a folder's findings, each with its advice:", command)
 
 
 def print_check_report(out: Screen, options: Options, run: Run) -> None:
+    """Every command comes after the table, which may fill the screen."""
     in_short = len(run.audits) > 1
     for report in run.reports:
         print_folder(out, report, options.unit, in_short)
+    troubled = sorted((audit for audit in run.audits if audit.buried or audit.findings), key=severity)
+    has_table = troubled and (in_short or options.all)
+    if has_table:
+        print_table(out, run, troubled)
+    if has_table or (run.audits and not troubled):
+        out.line(totals_line(run, troubled), "bold")
+        out.line()
+    if run.drifts:
+        print_drifts(out, run.drifts)
     for stray in run.strays:
         out.prose(stray_text(stray), "red")
         if os.path.islink(stray.path) or os.path.islink(os.path.dirname(stray.path)):  # others may use its target
             out.prose(f"That is a symlink, so copy its target into {stray.destination}, and then delete the link.")
         else:
             out.step("To bring them over, run this, and then `archive --apply` on the project:", move_command(stray))
-        out.line()
-    troubled = sorted((audit for audit in run.audits if audit.buried or audit.findings), key=severity)
-    if in_short or (run.audits and options.all):
-        if troubled:
-            print_table(out, troubled)
-        out.line(totals_line(run, troubled), "bold")
-        out.line()
-    if run.drifts:
-        print_drifts(out, run.drifts)
-    print_steps_after_check(out, options, troubled, in_short)
+    print_steps_after_check(out, options, run, troubled)
 
 
 # ======================================================================================
@@ -4206,6 +4227,9 @@ def was_created(archived: Archived) -> bool:
 def print_plan(out: Screen, archived: Archived) -> None:
     details = archived.details
     out.line(f"  the archive lists {counted(archived.listed, 'note')}")
+    if archived.listed:
+        out.prose("  That is all that the loaded index does not name. `check` may count fewer in the archive tier:")
+        out.prose("  it leaves out those that another note already brings within two steps.")
     out.names("added", details.added)
     out.names("dropped", details.dropped)
     pushed = [f"{number}: {text:.70}" for number, text in details.pushed.items()]
@@ -4241,22 +4265,28 @@ def print_archived(out: Screen, archived: Archived) -> None:
     out.line()
 
 
-def print_archive_totals(out: Screen, folders: Sequence[Archived]) -> None:
+def print_archive_totals(out: Screen, run: Run, folders: Sequence[Archived]) -> None:
     for pointer in {archived.details.pointer for archived in filter(has_work, folders)} - {None}:
         out.line(f"The pointer line: {pointer}")
-    if len(folders) > 1:
+    # A folder that nothing loads has nothing in reach, and after a failure nothing is known.
+    counting = [archived for archived in folders if archived.after and not is_never_loaded(archived.findings)]
+    before = sum(archived.beyond_before for archived in counting)
+    after = sum(archived.beyond_after or 0 for archived in counting)
+    if len(run.reports) > 1:
         idle = sum(1 for archived in folders if not has_work(archived))
-        out.line(f"Total: {len(folders)} folders, {idle} with nothing to do", "bold")
-    changed = [archived for archived in folders if was_changed(archived) and not is_never_loaded(archived.findings)]
-    brought_back = sum(archived.beyond_before - (archived.beyond_after or 0) for archived in changed)
-    if brought_back > 0:
-        out.line(f"Brought back {counted(brought_back, 'note')}.", "bold")
-    elif brought_back:
-        out.line(f"Undone: {counted(-brought_back, 'note')} buried again.", "bold")
-    for archived in folders:
-        if archived.after and archived.after.lines_past_cut:
-            text = lines_past_cut_text(archived.after)
-            out.prose(f"In {archived.path}, {text}. `check` says which lines to move.", "yellow")
+        out.line(f"Total: {len(run.reports)} folders, {idle} with nothing to do", "bold")
+        outcome = f"Buried: {before} before, {after} after"
+        if others := len(run.reports) - len(counting):
+            outcome += f", not counting {counted(others, 'folder')} that failed or that nothing loads"
+        out.prose(outcome, "bold")
+    if any(map(was_changed, counting)):
+        if after < before:
+            out.line(f"Brought back {counted(before - after, 'note')}.", "bold")
+        elif after > before:
+            out.line(f"Undone: {counted(after - before, 'note')} buried again.", "bold")
+    if too_long := [archived.after for archived in folders if archived.after and archived.after.lines_past_cut]:
+        text = lines_past_cut_text(Reach(*map(sum, zip(*too_long))))
+        out.prose(f"In {counted(len(too_long), 'folder')}, {text}. `check` says what to do.", "yellow")
 
 
 def print_archive_report(out: Screen, options: Options, run: Run) -> None:
@@ -4264,18 +4294,18 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
     for archived in folders:
         if len(folders) == 1 or has_work(archived) or archived.details.leftovers:
             print_archived(out, archived)
-    print_archive_totals(out, folders)
+    print_archive_totals(out, run, folders)
     planned = [archived.path for archived in folders if has_work(archived)]
     if planned and not options.apply:
         flags = [f"--{flag}" for flag in ("undo", "force") if getattr(options, flag)]
-        command = archive_command(options, planned, *flags, "--apply")
+        command = archive_command(options, run, planned, *flags, "--apply")
         out.step("This was a preview. To carry it out:", command)
     # Undo takes back every run, so it is no way back from a later one.
     created = [archived.path for archived in folders if was_created(archived)]
     if created:
         if any(archived.details.pointer or archived.listed for archived in folders if not was_created(archived)):
             options = options._replace(all=False)  # or it would take older archives out too
-        out.step("To undo it:", archive_command(options, created, "--undo", "--apply"))
+        out.step("To undo it:", archive_command(options, run, created, "--undo", "--apply"))
 
 
 # ======================================================================================
@@ -4344,7 +4374,7 @@ class News(NamedTuple):
     for_agent: str = ""
 
 
-def news_of_folder(options: Options, report: Report) -> Iterator[News]:
+def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]:
     path = report.path
     reach = report.reach
     archived = report.archived
@@ -4357,13 +4387,13 @@ def news_of_folder(options: Options, report: Report) -> Iterator[News]:
     if reach and reach.beyond and not archived:
         fact = f"{path} has {counted(reach.beyond, 'note')} buried, not within two steps of the loaded index."
         yield News(
-            for_person=f"{fact} To preview a fix: {archive_command(options, [path])}",
+            for_person=f"{fact} To preview a fix: {archive_command(options, run, [path])}",
             for_agent=f"{fact} Search that folder when the index has nothing on a topic.",
         )
     if reach and reach.lines_past_cut:
         fact = f"In {path}, {lines_past_cut_text(reach)}."
         yield News(
-            for_person=f"{fact} To see which lines to move: {our_command('check', argument_for(path))}",
+            for_person=f"{fact} To see what to do: {command_on(options, ['check', run.arguments[path]])}",
             for_agent=f"{fact} Search that file when its loaded part has nothing on a topic.",
         )
     for finding in report.findings:
@@ -4375,7 +4405,7 @@ def news_of_folder(options: Options, report: Report) -> Iterator[News]:
 
 def hook_json(options: Options, run: Run) -> dict[str, Any]:
     """Empty if there is nothing to say."""
-    news = [item for report in run.reports for item in news_of_folder(options, report)]
+    news = [item for report in run.reports for item in news_of_folder(options, run, report)]
     for stray in run.strays:
         news.append(News(f"{stray_text(stray)} `check` in the project gives the command that brings them over."))
     if run.unread:
@@ -4406,7 +4436,9 @@ ARCHIVE_EXAMPLES = """\
   memory-reach archive --all --apply    fix every folder that needs it
   memory-reach archive --undo --apply   take the fix out again
 """
-EXIT_CODES = "exit codes: 0 fine, 1 notes are buried (check only), 2 error or refusal"
+EXIT_CODES = (
+    "exit codes: 0 fine, 1 buried notes or, with --strict, any finding (check only),\n            2 error or refusal"
+)
 CLASHING_FLAGS = {
     "hook": ("json", "why", "baseline", "prefix", "undo", "force"),
     "undo": ("force",),
@@ -4635,13 +4667,15 @@ def visit_all(options: Options) -> Run:
     else:
         for report in reports:
             warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
-    return Run(reports, list(dict.fromkeys(warnings)), strays)
+    return Run(
+        reports, {place.path: finder.argument_for(place) for place in places}, list(dict.fromkeys(warnings)), strays
+    )
 
 
 def gather(options: Options) -> Run:
     if not options.baseline:
         return visit_all(options)
-    run = Run([])
+    run = Run([], {})
     try:
         baseline = read_baseline(options.baseline)
         run = visit_all(options)
@@ -4711,7 +4745,7 @@ def run_command(argv: Sequence[str]) -> int:
         options = parse_options(argv)
     except ReachError as misuse:
         options = Options(json="--json" in argv)
-        run = Run([failure_report("", misuse)])
+        run = Run([failure_report("", misuse)], {})
     else:
         run = gather(options)
     code = exit_code(options, run)

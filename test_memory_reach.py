@@ -852,10 +852,13 @@ class Findings(Case):
         too_wide = entries(26, 999).replace("n7.md ", "n7.md " + "y" * 100)
         for files, code, words in [
             (with_notes(filler(203) + "n1.md"), "past-cut", "drops 4 lines of MEMORY.md (3 naming no note"),
-            ({INDEX: filler(204)}, "past-cut", "move line 141 and all below it"),
+            ({INDEX: filler(204)}, "past-cut", "After the last edit, run `archive --apply`"),
+            ({INDEX: filler(204)}, "past-cut", "Required to pass: under 180 lines and 22,500 bytes"),
+            ({INDEX: filler(180)}, "near-cut", "Optional, for room to grow: 140 lines and 17,500 bytes"),
+            ({INDEX: "- [t](gone.md)"}, "dead-link", "unlink it and keep the text"),
             ({INDEX: too_wide}, "past-cut", "longest lines: 7 (1,099 bytes), 1"),
             ({INDEX: "x\n" + " " * 4 * 2**20}, "past-cut", "the file is over 4 MiB"),
-            ({INDEX: filler(190)}, "near-cut", "10 lines and 23,291 bytes"),
+            ({INDEX: filler(190)}, "near-cut", "all of it still loads, with room for only 10 lines and 23,291 bytes"),
         ]:
             with self.subTest(words):
                 self.assertIn(words, self.message(code, self.folder(files)))
@@ -2756,28 +2759,6 @@ class Advice(FolderCase):
         memory.rename(memory.with_name(".memory"))
         self.assert_all_is_well(self.OLD)
 
-    def test_an_index_at_or_over_the_cut(self):
-        for index in [
-            entries(180),
-            entries(200),
-            "---\na: b\n---\n# T\n<!--\nc\n-->\n" + entries(205) + "- never migrate on prod\n",
-            entries(100, 240, newline="\r\n"),
-            entries(120, 300, "語"),
-            entries(30, 999, newline=" "),
-            "<!--" + " " * 4 * 2**20 + "-->\n" + entries(3),
-        ]:
-            with self.subTest(index[:40]):
-                folder = self.folder({INDEX: index, **empty_notes("n1.md", "n30.md", "lost.md")})
-                (finding,) = self.audit(folder)["findings"]
-                first = int(re.search(r"move line (\d+) and all below it", finding["message"])[1])
-                lines = index.splitlines(keepends=True)
-                kept = write(folder, {INDEX: "".join(lines[: first - 1]), "more.md": "".join(lines[first - 1 :])})
-                size = self.audit(kept)["index"]
-                self.assertTrue(size["lines"] <= 140 and size["bytes"] <= 17_500)
-                append(folder / INDEX, "- [More](more.md)\n")
-                self.apply(folder)
-                self.cli("check", folder, "--strict", code=0)
-
     def test_a_long_file(self):
         folder = self.folder({INDEX: "a.md", "a.md": "x" * 60_000 + " b.md", "b.md": ""})
         self.assertIn("run `archive --apply` on this folder", self.message("long-file", folder))
@@ -2793,6 +2774,56 @@ class Advice(FolderCase):
         write(folder, {INDEX: text_of(folder / INDEX).replace("- [a](a.md)\n", "")})
         self.apply(folder)
         self.cli("check", folder, "--strict", code=0)
+
+
+class Request(FolderCase):
+    """Edits of the index that take judgement are handed to the person's agent."""
+
+    def request(self, *args):
+        last_line = self.cli("check", *args).out.splitlines()[-1]
+        if "Back up" in last_line:
+            return last_line
+        return None
+
+    def test_no_advice_names_a_line_to_cut_at(self):
+        index = filler(137) + "## Deploy\n```\na\nb\nc\n```\n" + filler(36) + "## Rules\n- NEVER push to main\n"
+        for more, code in ("", "near-cut"), (filler(30), "past-cut"):
+            message = self.message(code, self.folder({INDEX: index + more}))
+            self.assertNotRegex(message, r"line \d|141")
+            self.assertIn("keep the standing rules", message)
+
+    def test_it_closes_the_report_on_one_folder_and_its_command_works(self):
+        project, memory = self.project("shop")
+        write(memory, {INDEX: filler(190) + "- [a](a.md)\n", "lost.md": ""})
+        request = self.request(project)
+        in_order = [re.escape(str(memory / INDEX)), "not end in .md", "exits 0", "standing rule", "word for word"]
+        self.assertRegex(request, ".*".join([*in_order, "delete no fact"]))
+        command = re.search("`(.*)`", request)[1]
+        self.assertRegex(command, r"check --strict \S*(~|home).shop\S?$")
+        self.assertEqual(self.shell(command), 1)
+        self.apply(write(memory, {INDEX: filler(177) + "- [a](a.md)\n"}))
+        self.assertEqual(self.shell(command), 0)
+        self.assertIn("--unit chars`", self.request(self.folder({INDEX: filler(190)}), "--unit", "chars"))
+
+    def test_it_comes_only_where_an_edit_of_the_index_is_needed(self):
+        for files, is_given in [
+            ({INDEX: filler(201)}, True),
+            ({INDEX: "- [t](gone.md)"}, True),
+            ({INDEX: "<!-- a.md -->", "a.md": ""}, True),
+            ({INDEX: CONFLICT}, True),
+            (HEALTHY, False),
+            (ONE_BURIED, False),
+            ({INDEX: "", ARCHIVE: MARK, "MEMORY 2.md": ""}, False),
+        ]:
+            with self.subTest(files):
+                self.assertEqual(bool(self.request(self.folder(files))), is_given)
+
+    def test_none_is_given_for_several_folders_for_one_that_nothing_loads_or_by_a_hook(self):
+        too_long = {INDEX: filler(201)}
+        self.assertIsNone(self.request(self.folder(too_long), self.folder(too_long)))
+        self.assertIsNone(self.request(write(self.memory_of(self.home / "gone"), too_long)))
+        told = self.hook("check", "--strict", self.folder(too_long))
+        self.assertNotRegex(told["hookSpecificOutput"]["additionalContext"], "Back up|standing")
 
 
 class Terminal(io.StringIO):
@@ -2847,7 +2878,7 @@ class Reports(Case):
     def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
         write(self.memory_of(self.home), {"a.md": ""})
         told = self.cli("check", "--all", self.root / "typo", code=2).out
-        self.assertRegex(told, r"\n +1 +1  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 not checked\n")
+        self.assertRegex(told, r"\n +1 +1 +0  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 not checked\n")
 
     def test_the_next_command_keeps_the_flags_and_calls_the_program_by_a_name_that_works(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
@@ -2881,7 +2912,7 @@ class Reports(Case):
         shown = self.on_terminal("check", folder, columns=56)
         self.assertEqual(shown.split(), piped.split())
         too_wide = [line for line in shown.splitlines() if len(line) > 56 and "·" not in line and "█" not in line]
-        self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-1]])
+        self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-3], piped.splitlines()[-1]])
 
     def test_the_next_commands_can_be_pasted(self):
         names = ["it's $HOME `x`", "設計 (1) & more"]
@@ -2912,17 +2943,19 @@ class Reports(Case):
         self.assertLessEqual(len(lines), 14 * 40)
         self.assertNotIn("no route ", "\n".join(lines))
 
-        table = "\n".join(lines).partition("\nburied  notes")[2].partition("\nTotal")[0]
+        table = "\n".join(lines).partition("\nburied  unloaded  lines cut")[2].partition("\nTotal")[0]
         rows = [re.split(" {2,}", line.strip()) for line in table.splitlines()[1:]]
         self.assertEqual(len(rows), 27)
-        self.assertEqual(rows[-1], ["100", "300", "index too long", os.path.join("~", "code", "p37")])
-        self.assertEqual(rows[-2], ["38", "38", "notes not indexed, dead links", os.path.join("~", "code", "p38")])
+        self.assertEqual(rows[-1], ["100", "0", "100", "index too long", os.path.join("~", "code", "p37")])
+        self.assertEqual(rows[-2], ["38", "0", "0", "notes not indexed, dead links", os.path.join("~", "code", "p38")])
+        sums = [sum(map(int, row[:3])) for row in rows]
+        self.assertEqual(sums, sorted(sums))
         for row in rows:
-            self.assertEqual(self.audit(row[-1])["counts"]["notes"], int(row[1]))
+            self.assertEqual(self.audit(row[-1])["counts"]["beyond"], int(row[0]))
         total = "Total: 40 folders, 784 notes, 570 buried (73%) in 26 folders; 1 note never loaded, in 1 folder"
         self.assertIn(f"{total}; 13 healthy", lines)
-        self.assertRegex(lines[-3], r" check \S*code.p37")
-        self.assertTrue(lines[-1].endswith("archive --all"))
+        self.assertRegex(lines[-1], r" check \S*code.p37")
+        self.assertTrue(lines[-3].endswith("archive --all"))
 
     def test_a_cut_index_is_worse_than_dead_links_and_a_folder_that_never_loads_counts_whole(self):
         folders = [self.folder({INDEX: filler(600)}), self.folder({INDEX: "- [t](gone.md)\n" * 2})]
@@ -2934,6 +2967,39 @@ class Reports(Case):
         told = self.cli("check", self.folder(HEALTHY), self.folder(HEALTHY), code=0).out
         self.assertNotIn("what is wrong", told)
         self.assertEqual(told.split("\n")[-3], "Total: 2 folders, 2 notes, 0 buried (0%); 2 healthy. Nothing is wrong.")
+
+    def test_one_healthy_folder_gets_a_verdict(self):
+        self.assertIn("Nothing is wrong.", self.cli("check", self.folder(HEALTHY), code=0).out)
+        self.assertNotIn("Nothing is wrong", self.cli("check", self.folder({INDEX: filler(190)}), code=0).out)
+
+    def test_every_command_comes_after_the_table_and_names_a_project_by_its_directory(self):
+        project, worktree = self.repository("home/shop")
+        write(self.memory_of(project), ONE_BURIED)
+        write(self.memory_of(worktree), HEALTHY)
+        above, _, below = self.cli("check", "--all").out.partition("\nTotal")
+        self.assertNotRegex(above, "mv |python")
+        self.assertRegex(below, "mv |shutil.move")
+        for args in ["check"], ["archive"], ["archive", "--apply"]:
+            self.assertRegex(self.cli(*args, project).out.splitlines()[-1], r"archive \S*(~|home).shop\b")
+
+    def test_no_suggested_command_takes_over_an_argument_that_it_would_fail_on(self):
+        write(self.memory_of(self.home), ONE_BURIED)
+        write(self.home, {"listing.json": '["/a.md"]'})
+        for argument in "listing.json", "typo":
+            self.assertEqual(self.shell(self.cli("check", "--all", argument).out.splitlines()[-1]), 0)
+
+    def test_archive_on_several_folders_ends_with_its_outcome_and_one_line_on_long_indexes(self):
+        folders = [self.folder(with_notes(entries(count) + filler(1))) for count in (203, 205)]
+        unloaded = write(self.memory_of(self.home / "gone"), ONE_BURIED)
+        for flags in [], ["--apply"]:
+            last_screen = self.cli("archive", *folders, unloaded, "typo", *flags).out.partition("Total: 4 folders")[2]
+            self.assertIn("Buried: 8 before, 0 after, not counting 2 folders", last_screen)
+            self.assertIn("In 2 folders, the load cut drops 12 lines of MEMORY.md (2 naming no note", last_screen)
+            self.assertEqual(last_screen.count("load cut"), 1)
+
+    def test_archive_says_why_it_lists_more_notes_than_check_counts_in_its_tier(self):
+        folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
+        self.assertRegex(self.cli("archive", folder).out, "lists 2 notes\n.*fewer in the archive tier:\n.*another note")
 
     def test_archive_shows_the_folders_with_work_and_the_pointer_once(self):
         idle = self.folder(HEALTHY)
