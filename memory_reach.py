@@ -60,7 +60,7 @@ import time
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from io import BytesIO, TextIOWrapper
 from itertools import dropwhile, filterfalse, islice
 from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
@@ -137,6 +137,7 @@ State = Literal["planned", "unchanged", "confirmed", "failed"]
 Code = Literal[
     "no-project",
     "stranded",
+    "unmerged-index",
     "merge-conflict",
     "past-cut",
     "near-cut",
@@ -314,12 +315,18 @@ def archive(
     `force` replaces an archive file that this tool did not make. Raises ReachError on a refusal,
     which comes before the first write, and on a failure, whose `archived` says which file changed.
     """
-    with as_reach_errors(), ExitStack() as stack:
+    with as_reach_errors():
         place = place_to_work_on(folder)
+        return archive_place(place, apply, undo, force, unit, only_if_buried=place.discovered)
+
+
+def archive_place(place: Place, apply: bool, undo: bool, force: bool, unit: Unit, only_if_buried: bool) -> Archived:
+    """A folder that nobody asked to have archived gets its first archive `only_if_buried` notes need one."""
+    with ExitStack() as stack:
         if apply:
             stack.enter_context(locked(place.path))
         contents = Folder(place, unit)
-        plan = choose_plan(contents, undo)
+        plan = choose_plan(contents, undo, only_if_buried)
         planned = preview(contents, plan, undo)
         if contents.unread and contents.index is not None and not undo:  # only now, as planning reads notes again
             message = "not every note could be read, so nothing was written; run again once they can be"
@@ -431,12 +438,10 @@ class Plan(NamedTuple):
     new_archive: bytes | None
 
 
-def choose_plan(folder: Folder, undo: bool) -> Plan:
-    as_it_is = Plan(folder.index, folder.archive)
-    if folder.index is None:
-        return as_it_is
-    if folder.place.discovered and not undo and not is_ours(folder.archive) and not folder.reach().beyond:
-        return as_it_is  # nobody asked for this folder by name, and it needs no archive
+def choose_plan(folder: Folder, undo: bool, only_if_buried: bool) -> Plan:
+    is_unasked = only_if_buried and not undo and not is_ours(folder.archive)
+    if folder.index is None or (is_unasked and not folder.reach().beyond):
+        return Plan(folder.index, folder.archive)
     if line := merge_conflict_line(folder.index):
         raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
     if not undo:
@@ -1242,11 +1247,17 @@ def dangling_link(path: str) -> str | None:
     return None
 
 
+def identity(path: str) -> str:
+    """What all paths to one file share, be it through a symlink, a second mount or a disk that ignores case."""
+    with suppress(OSError, ValueError):
+        status = os.stat(path)
+        if status.st_ino:  # some network disks give every file the number 0
+            return f"{status.st_dev}:{status.st_ino}"
+    return path
+
+
 def same_place(one: str, other: str) -> bool:
-    try:
-        return os.path.samefile(one, other)
-    except (OSError, ValueError):
-        return one == other
+    return identity(one) == identity(other)
 
 
 def expand_home(path: str) -> str:
@@ -2346,6 +2357,10 @@ def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> I
 # ======================================================================================
 
 
+# Where the command that brings a folder over leaves its index. `mv` adds memory/ if the subfolder exists already.
+BROUGHT_OVER_INDEX = re.compile(r"(?:from-[^/]*/(?:memory/)?)+MEMORY\.md")
+
+
 def lines_past_cut_text(reach: Reach) -> str:
     text = f"the load cut drops {counted(reach.lines_past_cut, 'line')} of {INDEX}"
     if reach.lines_naming_no_note:
@@ -2393,6 +2408,12 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
             if name.lower() == INDEX.lower():
                 advice = f"rename {name} to {INDEX}"
         yield from stranded(f"there is no index, so nothing loads these notes; {advice}")
+    for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
+        message = (
+            f"a subfolder that was brought over holds its old {INDEX}, which does not load; copy the lines that should "
+            "load into the index, with that subfolder before their links, and rename the old file to old-index.md"
+        )
+        yield Finding("unmerged-index", name, None, message, private=True)
     if line := merge_conflict_line(folder.index or b""):
         message = "git's conflict markers start here; keep the lines that you want and delete the markers"
         yield Finding("merge-conflict", INDEX, line, message)
@@ -2795,11 +2816,6 @@ class Project(NamedTuple):
     checkout: str  # the top of the git checkout around that
     root: str  # of the main checkout, if that one is a linked worktree
 
-    @property
-    def possible_starts(self) -> list[str]:
-        """Each may have settings of its own."""
-        return list(dict.fromkeys([self.start, self.checkout, self.root]))
-
 
 def path_in(file: str) -> str | None:
     """Where one of git's one-line pointer files leads."""
@@ -2833,15 +2849,19 @@ def locate_project(directory: str) -> Project:
     return Project(start, start, start)
 
 
+def possible_starts(directory: str) -> list[str]:
+    """This directory, and the others in its project from which a conversation may get other settings."""
+    project = locate_project(directory)
+    starts = [directory, project.checkout, project.root]
+    if holds_any(project.checkout, ".git"):
+        starts.append(os.path.join(project.checkout, ".git"))  # it stands for every subdirectory without settings
+    return list(dict.fromkeys(starts))
+
+
 def slug_of(path: str) -> str:
     """Each UTF-16 unit that is no ASCII letter or digit becomes a `-`."""
-    return older_slug_of(path).replace("_", "-")
-
-
-def older_slug_of(path: str) -> str:
-    """By several reports, some clients kept `_`."""
     units = re.sub(r"[\U00010000-\U0010ffff]", "--", path)  # these take two units
-    return re.sub("[^A-Za-z0-9_]", "-", units)
+    return re.sub("[^A-Za-z0-9]", "-", units)
 
 
 def unicode_forms(path: str) -> list[str]:
@@ -2860,22 +2880,29 @@ def comparable(slug: str) -> str:
 
 
 def every_slug_of(path: str) -> tuple[str, ...]:
-    return tuple({comparable(rule(form)) for form in unicode_forms(path) for rule in (slug_of, older_slug_of)})
+    return tuple({comparable(slug_of(form)) for form in unicode_forms(path)})
 
 
-def slugs_in(directory: str) -> list[tuple[str, str]]:
-    """Each slug of each name in a directory, with that name."""
+def slug_naming(folder: str) -> str:
+    """The slug that a default folder is named after. By several reports, older clients kept `_` and other letters."""
+    return comparable(slug_of(from_disk(parent_name(folder))))
+
+
+def names_by_slug(directory: str) -> dict[str, list[str]]:
+    names = defaultdict(list)
     with suppress(FileNotFoundError):  # a drive that this machine lacks
-        return [(slug, name) for name in os.listdir(directory) for slug in every_slug_of(name)]
-    return []
+        for name in os.listdir(directory):
+            for slug in every_slug_of(name):
+                names[slug].append(name)
+    return names
 
 
-def directories_with(slug: str, list_slugs: Callable[[str], list[tuple[str, str]]]) -> tuple[list[str], bool]:
+def directories_with(slug: str, names_in: Callable[[str], dict[str, list[str]]]) -> tuple[list[str], bool]:
     """The directories that have this slug, and whether it is certain that these are the ones.
 
     Slugs collide, so one cannot be decoded. Walk down instead, into each directory whose own slug continues it.
     """
-    start = re.fullmatch(r"(?:(?P<drive>[A-Za-z])-)?-[-\w]*", slug, re.ASCII)
+    start = re.match("(?P<drive>[A-Za-z]-)?-", slug)
     on_windows = sys.platform == "win32"
     if not start or (on_windows and slug.startswith("--")):  # no slug, or a share: we ask no other machine
         return [], False
@@ -2883,15 +2910,15 @@ def directories_with(slug: str, list_slugs: Callable[[str], list[tuple[str, str]
         return [], True
     top = "/"
     if on_windows:
-        top = start["drive"].upper() + ":\\"
+        top = slug[0].upper() + ":\\"
     was_cut = len(slug) > MAX_SLUG
-    pending = [(top, comparable(slug[len(top) : MAX_SLUG]))]
+    pending = [(top, slug[len(top) : MAX_SLUG])]
     visited = set()  # symlinks can lead to one directory in countless ways
     found = []
     certain = True
     while pending:
         directory, rest = pending.pop()
-        step = (os.path.realpath(directory), rest)
+        step = (identity(directory), rest)
         if step in visited or not may_be(stat.S_IFDIR, directory):
             continue
         visited.add(step)
@@ -2899,12 +2926,14 @@ def directories_with(slug: str, list_slugs: Callable[[str], list[tuple[str, str]
             found.append(directory)
             continue
         try:
-            for own_slug, name in list_slugs(directory):
-                goes_on = rest.startswith(own_slug + "-") and rest != own_slug + "-"
-                if goes_on or rest == own_slug or (was_cut and (own_slug + "-").startswith(rest)):
-                    pending.append((os.path.join(directory, name), rest[len(own_slug) + 1 :]))
+            names = names_in(directory)
         except OSError:
             certain = False
+            continue
+        fitting = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
+        if was_cut:
+            fitting += [own for own in names if f"{own}-".startswith(rest)]
+        pending += [(os.path.join(directory, name), rest[len(own) + 1 :]) for own in fitting for name in names[own]]
     return sorted(found), certain and not (was_cut and found)  # a cut slug's project may lie anywhere below
 
 
@@ -2920,6 +2949,9 @@ MOVED = "autoMemoryDirectory"
 TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
 DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
+PROJECT_NAME = "CLAUDE_CODE_PROJECT_DIR_NAME"
+ENVIRONMENT = "the environment"  # where a variable comes from, if from no settings file
+OUTSIDE_PROJECTS = os.sep  # a start at which only the user's and the managed settings hold
 YES = ("1", "true", "yes", "on")
 NO = ("0", "false", "no", "off")
 
@@ -2964,9 +2996,10 @@ class Settings:
     def __init__(self) -> None:
         self.warnings: list[Problem] = []
         self._read = cache(self._read_file)
+        self.rules = cache(self._rules)
         self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
         self.configs = {self.config}
-        variables = {name: Setting(value, "the environment") for name, value in os.environ.items()}
+        variables = {name: Setting(value, ENVIRONMENT) for name, value in os.environ.items()}
         variables.update(self._read(os.path.join(self.config, "settings.json")))
         self.variables: Rules = defaultdict(lambda: Setting("", ""))
         self.variables.update(item for item in variables.items() if item[0].startswith("CLAUDE_"))
@@ -2983,15 +3016,17 @@ class Settings:
                 if name.endswith(".json") and not name.startswith("."):
                     self.managed.append(os.path.join(drop_ins, name))
 
-    def rules(self, start: str | None = None, root: str | None = None) -> Rules:
-        """Those for a conversation that starts in this directory of this project, or else for the whole machine."""
-        weakest_first = [self.user]
-        if start:
-            weakest_first += [os.path.join(start, ".claude", name) for name in ("settings.json", "settings.local.json")]
-        if root and shares_local_settings(root):
-            weakest_first.append(os.path.join(root, ".claude", "settings.local.json"))
+    def files(self, start: str) -> list[str]:
+        """Those that hold for a conversation that starts in this directory, the weakest first."""
+        project = locate_project(start)
+        own = [os.path.join(project.start, ".claude", name) for name in ("settings.json", "settings.local.json")]
+        if shares_local_settings(project.root):
+            own.append(os.path.join(project.root, ".claude", "settings.local.json"))
+        return [self.user, *own, *self.managed]
+
+    def _rules(self, start: str) -> Rules:
         rules = self.variables.copy()
-        for file in weakest_first + self.managed:
+        for file in self.files(start):
             rules.update(self._read(file))
         return rules
 
@@ -3055,13 +3090,17 @@ def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
 
 DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
 PROJECT_MARKS = (".git", ".claude")
+SHARING_ADVICE = (
+    "A folder that a container or another machine still uses should stay where it is: "
+    "share it, by setting autoMemoryDirectory to it in the project's .claude/settings.local.json."
+)
 NO_PROJECT = Finding(
     "no-project",
     INDEX,
     None,
     "no directory here matches this folder's name, so its project may have moved or live on another machine; "
-    "if it moved, `check` in its new directory gives the command that brings these notes over (or else move this "
-    "whole folder into the one named there); if it is gone for good, rename this folder from memory to .memory",
+    "if it moved, `check THIS_FOLDER ITS_NEW_DIRECTORY` gives the command that brings these notes over; "
+    f"if it is gone for good, rename this folder from memory to .memory. {SHARING_ADVICE}",
 )
 
 
@@ -3073,10 +3112,10 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
     with as_reach_errors():
         directory = working_directory()
         if start:
-            directory = os.path.expanduser(usable_path(os.fspath(start)))
+            directory = absolute(os.fspath(start))
         if everywhere:
-            return Finder().everything(directory)
-        place = Finder().current(directory)
+            return sorted(Finder(directory).everything.values(), key=os.fspath)
+        place = Finder(directory).current(directory)
         if holds_memory(place.path):
             return [place]
         return []
@@ -3084,15 +3123,14 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
 
 def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
     if not isinstance(folder, Place):
-        folder = Finder().named(os.fspath(folder))
-    require_index(folder)
+        folder = Finder(working_directory()).named(absolute(os.fspath(folder)))
+    require_folder(folder.path, may_lack_index=folder.discovered)
     return folder
 
 
-def require_index(place: Place) -> None:
+def require_folder(path: str, may_lack_index: bool) -> None:
     """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
-    path = usable_path(place.path)
-    if link := dangling_link(os.path.join(path, INDEX)):
+    if link := dangling_link(os.path.join(usable_path(path), INDEX)):
         target = os.readlink(link)
         raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
     found_type = file_type(path, follow_symlinks=True)
@@ -3100,17 +3138,25 @@ def require_index(place: Place) -> None:
         raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
     if found_type != stat.S_IFDIR:
         raise ReachError(f"this is a file; give the folder that holds {INDEX}")
-    if place.discovered or file_type(os.path.join(path, INDEX)):
+    if may_lack_index or file_type(os.path.join(path, INDEX)):
         return
     if looks_like_memory(path):
         raise ReachError(f"no {INDEX} here, so any notes are stranded; create it, or run `check --all` to find folders")
-    for meant in os.path.join(path, "memory"), Finder().current(path).path:
+    for meant in os.path.join(path, "memory"), Finder(working_directory()).current(path).path:
         if holds_any(meant, INDEX):
             raise ReachError(f"no {INDEX} here; this project's memory folder is {meant}")
     raise ReachError(
         f"no {INDEX} here; if this is a project, its memory folder would be {meant}, which has none yet; "
         "if it is a memory folder, its notes are stranded until it has an index"
     )
+
+
+def absolute(argument: str) -> str:
+    """A path as a person gave it, in full and without a final slash."""
+    try:
+        return os.path.abspath(os.path.expanduser(usable_path(argument)))
+    except FileNotFoundError as error:
+        raise ReachError(DELETED_DIRECTORY) from error
 
 
 def working_directory() -> str | None:
@@ -3156,31 +3202,84 @@ def stands_for_its_memory(path: str) -> bool:
     return not any(is_markdown(name) or name == "memory" for name in os.listdir(path))
 
 
-def distinct(places: Iterable[Place]) -> list[Place]:
-    """Each real folder once. Of its mentions, one that knows the project wins, and then the fewest findings."""
-    mentions = group_by(lambda place: os.path.realpath(place.path), places)
-    return [min(same, key=lambda place: (place.project is None, len(place.findings))) for same in mentions.values()]
+def distinct(places: Iterable[Place]) -> dict[str, Place]:
+    """Each real folder by its identity. Of its mentions, one that knows the project wins, then the fewest findings."""
+    mentions = group_by(lambda place: identity(place.path), places)
+    return {key: min(same, key=lambda it: (it.project is None, len(it.findings))) for key, same in mentions.items()}
+
+
+class Verdict(NamedTuple):
+    """A folder and, if its project is known to have left it for another, that one."""
+
+    place: Place
+    used_instead: str | None = None
 
 
 class Finder:
-    """Knows where the client keeps memory on this machine."""
+    """Knows where the client keeps memory on this machine. `here` is the current directory, unless it is deleted.
 
-    def __init__(self) -> None:
+    `used_from` alone says which folder the client uses. `in_use` asks it about every project, once and only if needed.
+    """
+
+    def __init__(self, here: str | None) -> None:
+        self.here = here
         self.settings = Settings()
-        self.warnings = self.settings.warnings
         self.projects = os.path.join(self.settings.config, "projects")
-        self.destinations: dict[str, str] = {}  # for each stranded folder, the one that is used in its place
+        self.identify = cache(self._identify)
         self._unsearchable: set[str] = set()
-        self._slugs_in = cache(slugs_in)  # most slugs start alike
+        self._directories_with = cache(partial(directories_with, names_in=cache(names_by_slug)))
 
-    def named(self, argument: str) -> Place:
-        """The folder that a person means by a path: that folder, an index's, or a project's."""
-        try:
-            path = os.path.abspath(os.path.expanduser(usable_path(argument)))
-        except FileNotFoundError as error:
-            raise ReachError(DELETED_DIRECTORY) from error
+    # Which folder is used from a directory
+
+    def used_from(self, start: str) -> Place:
+        """The folder that a conversation uses if it starts in this directory. It need not exist."""
+        root = locate_project(start).root
+        rules = self.settings.rules(start)
+        folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
+        return Place(folder, root, switched_off(rules))
+
+    def _folder_by_name(self, root: str, rules: Rules) -> str | None:
+        """The environment may name the current project. A settings file may not, but its `env` reaches hooks too."""
+        name = os.environ.get(PROJECT_NAME, "")
+        is_valid = re.fullmatch(r"(?a)[-\w]{1,64}", name) and rules["CLAUDE_CONFIG_DIR"].value
+        is_from_settings = rules[PROJECT_NAME].value == name and rules[PROJECT_NAME].file != ENVIRONMENT
+        if is_valid and not is_from_settings and self.here and locate_project(self.here).root == root:
+            return os.path.join(self.projects, name, "memory")
+        return None
+
+    def _folder_by_slug(self, root: str, start: str) -> str:
+        roots = [root]
+        if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
+            roots += [path for path in upwards(os.path.abspath(start)) if os.path.realpath(path) == root]
+        slugs = [slug_of(form) for path in roots for form in unicode_forms(path)]
+        if len(slugs[0]) <= MAX_SLUG:
+            folders = [os.path.join(self.projects, slug, "memory") for slug in slugs]
+            return next(filter(holds_memory, folders), folders[0])
+        prefixes = tuple(os.path.join(self.projects, slug[:MAX_SLUG] + "-") for slug in slugs)
+        folders = [folder for folder in self.default_folders if folder.startswith(prefixes)]
+        if len(folders) > 1:
+            raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
+        return next(iter(folders), os.path.join(prefixes[0] + UNKNOWN_HASH, "memory"))
+
+    def used_from_each(self, starts: Iterable[str]) -> Iterator[Place]:
+        for start in starts:
+            with suppress(ReachError):  # a long path that fits two folders
+                yield self.used_from(start)
+
+    # Which folder a person means
+
+    def current(self, directory: str | None) -> Place:
+        """A project's folder: the one used from this directory or, if that has no index, from its top."""
+        if directory is None:
+            raise ReachError(DELETED_DIRECTORY)
+        project = locate_project(directory)
+        places = [self.used_from(start) for start in (directory, project.checkout, project.root)]
+        return next((place for place in places if holds_any(place.path, INDEX)), places[0])
+
+    def named(self, path: str) -> Place:
+        """The folder that a person means by an absolute path: that folder, an index's, or a project's."""
         if os.path.basename(path) == INDEX and not os.path.isdir(path):
-            return self.identify(os.path.dirname(path))
+            return self.identify(os.path.dirname(path)).place
         if holds_any(path, INDEX):
             self._require_one_meaning(path)
         with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
@@ -3188,7 +3287,22 @@ class Finder:
                 place = self.current(path)
                 if holds_memory(place.path):
                     return place
-        return self.identify(path)
+        return self.identify(path).place
+
+    def _require_one_meaning(self, path: str) -> None:
+        """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
+        project = locate_project(path)
+        is_marked = holds_any(path, *PROJECT_MARKS)
+        shares_any_memory = project.start != project.checkout or self.settings.rules(path)[MOVED].value
+        if shares_any_memory and not is_marked:
+            return
+        memory = self.current(path).path
+        if is_marked and not holds_memory(memory):  # it may have been left behind
+            strays = strays_of(self, path, sparing=True)
+            memory = next((stray.path for stray in strays if stray.guessed_from != SAME_PARENT), memory)
+        if holds_memory(memory) and not same_place(memory, path) and identity(path) not in self.everything:
+            own = os.path.join(path, INDEX)
+            raise ReachError(f"this project has a {INDEX} of its own; give {memory} for its memory, or {own} for that")
 
     def argument_for(self, place: Place) -> str:
         """What to type for a folder: its project or itself if that leads there, else its index, which always does."""
@@ -3198,126 +3312,97 @@ class Finder:
                     return argument
         return os.path.join(place.path, INDEX)
 
-    def current(self, directory: str | None) -> Place:
-        """A project's folder: the one used from this directory or, if that has no index, from its root."""
-        if directory is None:
-            raise ReachError(DELETED_DIRECTORY)
-        project = locate_project(directory)
-        places = []
-        for start in project.possible_starts:
-            rules = self.settings.rules(start, project.root)
-            folders = self._folders_used(directory, project.root, rules)
-            name = rules["CLAUDE_CODE_PROJECT_DIR_NAME"].value
-            if re.fullmatch(r"(?a)[-\w]{1,64}", name) and rules["CLAUDE_CONFIG_DIR"].value and not rules[MOVED].value:
-                folders = [os.path.join(self.projects, name, "memory")]
-            if len(folders) > 1 and len(slug_of(project.root)) > MAX_SLUG:
-                raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
-            places += [Place(folder, project.root, switched_off(rules)) for folder in folders]
-        chosen = next((place for place in places if holds_any(place.path, INDEX)), places[0])
-        for place in places:
-            if place.path != chosen.path and holds_memory(place.path):
-                fact = f"conversations that start elsewhere in this project use {place.path}"
-                self.warnings.append(Problem(chosen.path, f"{fact}; set autoMemoryDirectory in settings.local.json"))
-        return chosen
+    def warnings(self, directories: Iterable[str]) -> list[Problem]:
+        """What is amiss in the settings of these projects and of the machine. Other projects are no concern."""
+        files = set(self.settings.files(OUTSIDE_PROJECTS))
+        warnings = []
+        for directory in {locate_project(directory).root: directory for directory in directories}.values():
+            starts = possible_starts(directory)
+            files.update(*map(self.settings.files, starts))
+            folders = [place.path for place in self.used_from_each(starts)]
+            for other in folders:
+                if not same_place(other, folders[0]) and holds_memory(other):
+                    message = (
+                        f"conversations that start elsewhere in this project use {other}; to have one folder, set "
+                        "autoMemoryDirectory in settings.local.json or, if that is done, merge the two yourself"
+                    )
+                    warnings.append(Problem(folders[0], message))
+        return [warning for warning in self.settings.warnings if warning.path in files] + warnings
 
-    def everything(self, directory: str | None) -> list[Place]:
-        """Every folder on the machine that is not empty. `directory` is where we are, if anywhere."""
-        places = list(self._places_under(self.settings.rules(), self.settings.config, None))
-        starts = []
-        if directory is not None:
-            starts.append(directory)
-            with suppress(ReachError):
-                place = self.current(directory)
-                if place.path.startswith(self.projects):  # its slug may not tell whose
-                    places.append(place)
-        for folder in self.default_folders():
-            places.append(self.identify(folder))
-            starts += directories_with(parent_name(folder), self._slugs_in)[0]
-        for project in map(locate_project, starts):
-            for start in project.possible_starts:
-                rules = self.settings.rules(start, project.root)
-                places += self._places_under(rules, os.path.join(start, ".claude"), start)
-        found = [place for place in distinct(places) if holds_memory(place.path)]
-        found += map(Place, self._unsearchable)  # reading them will say what is wrong
-        return sorted((place._replace(discovered=True) for place in found), key=os.fspath)
+    # The survey of the machine
 
-    def default_folders(self) -> list[str]:
-        """Where each project's folder is unless a setting moves it. It need not exist."""
+    @cached_property
+    def default_folders(self) -> dict[str, str]:
+        """Where each project's folder is unless a setting moves it, with its slug. It need not exist."""
         parents = [os.path.join(config, "projects") for config in sorted(self.settings.configs)]
-        return [os.path.join(path, "memory") for parent in parents for path in self._subdirectories(parent)]
+        folders = [os.path.join(path, "memory") for parent in parents for path in self._subdirectories(parent)]
+        return {folder: slug_naming(folder) for folder in folders}
 
-    def identify(self, folder: str) -> Place:
-        """What a default folder's slug tells of it. In doubt, there is no finding."""
-        slug = parent_name(folder)
-        defaults = [os.path.join(config, "projects", slug, "memory") for config in self.settings.configs]
+    @cached_property
+    def starts(self) -> list[str]:
+        """Each directory in which a conversation may start, as far as the slugs tell."""
+        directories = [self.here or OUTSIDE_PROJECTS]
+        for slug in self.default_folders.values():
+            directories += self._directories_with(slug)[0]
+        return [start for directory in directories for start in possible_starts(directory)]
+
+    @cached_property
+    def in_use(self) -> dict[str, Place]:
+        """The folders that conversations use, by identity."""
+        places = distinct(self.used_from_each(self.starts))
+        rules = self.settings.rules(OUTSIDE_PROJECTS)
+        if shared := rules[MOVED].value:  # by every project, so it is no single one's
+            place = places.get(identity(shared), Place(shared, None, switched_off(rules)))
+            places[identity(shared)] = place._replace(project=None)
+        return places
+
+    @cached_property
+    def everything(self) -> dict[str, Place]:
+        """Every folder that is not empty, by identity."""
+        places = [*self.in_use.values(), *self._subagents(self.settings.config, None)]
+        places += [self.identify(folder).place for folder in self.default_folders]
+        for start in self.starts:
+            places += self._subagents(os.path.join(start, ".claude"), start)
+        found = [place for place in places if holds_memory(place.path)]
+        found += map(Place, self._unsearchable)  # reading them will say what is wrong
+        return distinct(place._replace(discovered=True) for place in found)
+
+    def _identify(self, folder: str) -> Verdict:
+        """Who uses a default folder, or why nobody does. In doubt, there is no finding."""
+        name = parent_name(folder)
+        defaults = [os.path.join(config, "projects", name, "memory") for config in self.settings.configs]
         if not any(same_place(folder, default) for default in defaults):
-            return Place(folder)
-        matches, certain = directories_with(slug, self._slugs_in)
-        if not matches:
-            findings = self._why_not_loaded(folder, None)
-            if certain:
-                findings = (NO_PROJECT, *findings)
-            return Place(folder, None, findings)
-        if not certain:
-            return Place(folder, matches[0])
-        views = [Place(folder, match, self._why_not_loaded(folder, match)) for match in matches]
-        return min(views, key=lambda view: len(view.findings))
-
-    def _why_not_loaded(self, folder: str, directory: str | None) -> tuple[Finding, ...]:
-        """Why a conversation in `directory`, if that is known, does not load the folder named after it."""
-        if directory is None:
-            rules = self.settings.rules()
-            used = [rules[MOVED].value or folder]
-        else:
-            project = locate_project(directory)
-            rules = self.settings.rules(project.start, project.root)
-            used = self._folders_used(directory, project.root, rules)
-        if any(same_place(folder, other) for other in used):
-            return switched_off(rules)
-        self.destinations[folder] = used[0]
-        cause = f"conversations in {directory} use"
+            return Verdict(Place(folder))
+        if used := self.in_use.get(identity(folder)):
+            return Verdict(used._replace(path=folder))
+        matches, certain = self._directories_with(slug_naming(folder))
+        if matches and certain:
+            return self._left_behind(Place(folder, matches[0]))
+        if matches:
+            return Verdict(Place(folder, matches[0]))
+        findings: tuple[Finding, ...] = ()
+        if certain and re.fullmatch(r"[-\w]+", from_disk(name)):  # any other name was never a slug
+            findings = (NO_PROJECT,)
+        rules = self.settings.rules(OUTSIDE_PROJECTS)
         if rules[MOVED].value:
-            cause = f"{rules[MOVED].file} points the client at"
-        return stranded(f"{cause} {used[0]} instead; `check` gives the command that brings these notes there")
+            return self._left_behind(Place(folder, None, findings))
+        return Verdict(Place(folder, None, findings + switched_off(rules)))
 
-    def _folders_used(self, directory: str, root: str, rules: Rules) -> list[str]:
-        """The folders that may be a project's under these rules, the likeliest first."""
-        if moved := rules[MOVED].value:
-            return [moved]
-        roots = [root]
-        if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
-            roots += [path for path in upwards(os.path.abspath(directory)) if os.path.realpath(path) == root]
-        slugs = dict.fromkeys(slug_of(form) for path in roots for form in unicode_forms(path))
-        if len(slug_of(root)) <= MAX_SLUG:
-            return [os.path.join(self.projects, slug, "memory") for slug in slugs]
-        prefixes = tuple(os.path.join(self.projects, slug[:MAX_SLUG] + "-") for slug in slugs)
-        existing = [folder for folder in self.default_folders() if folder.startswith(prefixes)]
-        return existing or [os.path.join(prefixes[0] + UNKNOWN_HASH, "memory")]
+    def _left_behind(self, place: Place) -> Verdict:
+        start = place.project or OUTSIDE_PROJECTS
+        used = self.used_from(start).path
+        moved = self.settings.rules(start)[MOVED]
+        cause = f"conversations in {start} use"
+        if moved.value:
+            cause = f"{moved.file} points the client at"
+        finding = stranded(f"{cause} {used} instead; `check` gives the command that brings these notes there")
+        return Verdict(place._replace(findings=place.findings + finding), used)
 
-    def _require_one_meaning(self, path: str) -> None:
-        """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
-        project = locate_project(path)
-        is_shared_by_all = self.settings.rules()[MOVED].value
-        if project.start != project.checkout or (is_shared_by_all and not holds_any(path, *PROJECT_MARKS)):
-            return
-        memory = self.current(path).path
-        has_memory = holds_memory(memory)
-        if not has_memory and holds_any(path, *PROJECT_MARKS):  # it may have been left behind
-            has_memory = any(stray.guessed_from != SAME_PARENT for stray in strays_of(self, path, sparing=True))
-        if has_memory and not any(same_place(path, place.path) for place in self.everything(path)):
-            own = os.path.join(path, INDEX)
-            raise ReachError(f"this project has a {INDEX} of its own; give {memory} for its memory, or {own} for that")
-
-    def _places_under(self, rules: Rules, claude_directory: str, project: str | None) -> Iterator[Place]:
-        """The folder that these rules move memory to, and those of the subagents in this directory."""
-        moved = rules[MOVED]
-        if moved.value and moved.file in (self.settings.user, *self.settings.managed):
-            yield Place(moved.value, None, switched_off(rules))  # every project shares it
-        elif moved.value:
-            yield Place(moved.value, project, switched_off(rules))
+    def _subagents(self, claude_directory: str, project: str | None) -> Iterator[Place]:
+        findings = switched_off(self.settings.rules(project or OUTSIDE_PROJECTS), subagent=True)
         for scope in AGENT_SCOPES:
             for path in self._subdirectories(os.path.join(claude_directory, scope)):
-                yield Place(path, project, switched_off(rules, subagent=True))
+                yield Place(path, project, findings)
 
     def _subdirectories(self, parent: str) -> list[str]:
         """Dangling symlinks are among them."""
@@ -3338,62 +3423,72 @@ class Finder:
 
 
 class Stray(NamedTuple):
-    """A folder whose notes do not load, and the folder where they belong."""
+    """A folder that no project uses, and the folder where its notes belong or may belong."""
 
     path: str
     destination: str
-    guessed_from: str | None = None  # how its name is like the project's, if that is all there is to go by
+    paired_with: str | None = None  # a project, if only the person or a guess ties the folder to it
+    guessed_from: str | None = None  # how its name is like that project's
+    notes: int = 0  # this and the time of its last write are there to help judge a guess
+    written: float = 0
 
 
-SAME_NAME = "had the same name"
-SAME_PARENT = "lay in the same directory"
+SAME_NAME = "its slug ends like this project's name"
+SAME_PARENT = "its slug starts like this project's parent directory"
+CLUES = (None, SAME_NAME, SAME_PARENT)  # the surest first
 
 
-def resemblance(slug: str, root: str) -> str | None:
-    """How a slug that no directory has is like this project's."""
-    parent, name = os.path.split(root)
-    if name and slug.endswith(every_slug_of(os.sep + name)):
-        return SAME_NAME
-    if not slug.startswith(every_slug_of(os.path.join(parent, ""))):
-        return None
-    # A slug does not show where a directory's name ends. This one may lead on through one that holds projects.
+def last_written(folder: str) -> float:
+    """When a folder's index was, or 0 if that is not known."""
     with suppress(OSError):
-        for other in os.listdir(parent):
-            sibling = os.path.join(parent, other, "")
-            if slug.startswith(every_slug_of(sibling)) and not holds_any(sibling, *PROJECT_MARKS):
-                return None
-    return SAME_PARENT
+        return max(os.stat(os.path.join(folder, INDEX)).st_mtime, 0)
+    return 0
 
 
-def predates(root: str, folder: str) -> bool:
-    """Whether a project's top level holds something older than a folder's index, as a renamed project does."""
-    with suppress(OSError):
-        written = os.stat(os.path.join(folder, INDEX)).st_mtime
-        return any(os.lstat(os.path.join(root, name)).st_mtime < written for name in os.listdir(root))
-    return False
+def predates(root: str, moment: float) -> bool:
+    """Whether a project's top level holds something older, as it does if the project was only renamed since."""
+    return any(os.lstat(os.path.join(root, name)).st_mtime < moment for name in os.listdir(root))
 
 
 def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
-    """The folders that look like a project's own, but do not load. A hook must be `sparing` with guesses."""
-    project = locate_project(directory)
+    """The folders that a project is known to have left behind, or may have. A hook must be `sparing`."""
     own = finder.current(directory).path
     has_memory = holds_memory(own)
-    own_slugs = {slug for start in project.possible_starts for slug in every_slug_of(start)}
-    for folder in finder.default_folders():
-        slug = comparable(parent_name(folder))
+    project = locate_project(directory)
+    parent, name = os.path.split(project.root)
+    own_slugs = every_slug_of(project.checkout) + every_slug_of(project.root)
+    name_slugs = tuple(slug for slug in every_slug_of(os.sep + name) if slug.strip("-"))
+    parent_slugs = every_slug_of(os.path.join(parent, ""))
+    for folder, slug in finder.default_folders.items():
         clue = None
-        if slug not in own_slugs:
-            if has_memory and sparing:
-                continue
-            clue = resemblance(slug, project.root)
-            is_too_weak = clue == SAME_PARENT and (has_memory or (sparing and not predates(project.root, folder)))
-            if not clue or is_too_weak:
-                continue
-        if same_place(folder, own) or not holds_memory(folder):
+        if slug.endswith(name_slugs) and not (sparing and has_memory):
+            clue = SAME_NAME
+        elif slug.startswith(parent_slugs) and not has_memory:
+            clue = SAME_PARENT
+        if sparing and not clue and not slug.startswith(own_slugs):
+            continue  # so that most hooks look at no other project
+        place, used_instead = finder.identify(folder)
+        if not place.findings or same_place(folder, own) or not holds_memory(folder):
             continue
-        findings = finder.identify(folder).findings
-        if NO_PROJECT in findings or (findings and not clue):  # a guess is only for a folder without a project
-            yield Stray(folder, own, clue)
+        if used_instead and place.project and locate_project(place.project).root == project.root:
+            yield Stray(folder, used_instead)
+        elif clue and NO_PROJECT in place.findings:
+            written = last_written(folder)
+            if clue == SAME_NAME or not sparing or predates(project.root, written):
+                yield Stray(folder, own, directory, clue, len(list_folder(folder, {})), written)
+
+
+def paired_stray(finder: Finder, old: str, project: str) -> Stray | None:
+    """What `check OLD_FOLDER PROJECT` says, if those are a folder without a project and a project's directory."""
+    folder = finder.named(old)
+    if NO_PROJECT not in folder.findings:
+        return None
+    is_memory = holds_any(project, INDEX) or looks_like_memory(project)
+    is_project = os.path.isdir(project) and (holds_any(project, *PROJECT_MARKS) or not is_memory)
+    destination = finder.current(project).path
+    if is_project and identity(project) not in finder.everything and not same_place(folder.path, destination):
+        return Stray(folder.path, destination, project)
+    return None
 
 
 # ======================================================================================
@@ -3813,12 +3908,17 @@ class Screen:
 # ======================================================================================
 
 
+# What cmd, PowerShell or Git Bash acts on even between double quotes, or what cannot be shown.
+LIVE_IN_QUOTES = '[%!$`"\u201c-\u201e]|' + CONTROL
+
+
 def quoted(word: str) -> str:
     """A word that the shell will read back as it is, however it has to be shown."""
     from shlex import quote
 
-    if sys.platform == "win32":
-        if quote(word) == word:
+    if sys.platform == "win32":  # its three shells agree only on slashes and double quotes
+        word = word.replace("\\", "/")
+        if re.fullmatch(r"(?a)[-\w:/.]+", word):
             return word
         return f'"{word}"'
     if Screen(sys.stdout).showable(word) != word:
@@ -3830,17 +3930,32 @@ def quoted(word: str) -> str:
     return quote(word)
 
 
-def python_command() -> str:
+def python_name() -> str:
     if sys.platform != "win32":
         return "python3"
-    if any(same_place(directory, os.path.dirname(sys.executable)) for directory in os.get_exec_path()):
+    from shutil import which
+
+    is_on_path = any(same_place(directory, os.path.dirname(sys.executable)) for directory in os.get_exec_path())
+    if is_on_path or "WindowsApps" in sys.executable:  # the Store puts an alias there, and has no launcher
         return "python"
-    return "py -3"  # without -3, the launcher may follow our first line to the Store's stub
+    if which("py"):
+        return "py -3"  # without -3, the launcher may follow our first line to the Store's stub
+    return quoted(sys.executable)
+
+
+def python_command(script: str) -> str:
+    """What cmd, PowerShell and Git Bash all run alike. -I keeps the current directory's modules out."""
+    return f'{python_name()} -I -c "{script}"'
 
 
 def our_command(*words: str) -> str:
     """This program with these arguments."""
-    start = f"{python_command()} {quoted(__file__)}"
+    if sys.platform == "win32" and re.search(LIVE_IN_QUOTES, "".join([__file__, *words])):
+        arguments = ", ".join(map(python_literal, [__file__, *words]))
+        return python_command(
+            f"import runpy, sys; sys.argv = [{arguments}]; runpy.run_path(sys.argv[0], run_name='__main__')"
+        )
+    start = f"{python_name()} {quoted(__file__)}"
     directory, name = os.path.split(sys.argv[0])
     if name in ("memory-reach", "memory-reach.exe") and directory in os.get_exec_path():
         start = name
@@ -3863,26 +3978,43 @@ def archive_command(options: Options, run: Run, folders: Iterable[str], *flags: 
 def create_index_command(folder: str) -> str:
     path = os.path.join(folder, INDEX)
     if sys.platform == "win32":  # no `echo` means the same in cmd and in PowerShell
-        return f"{python_command()} -c \"open({python_literal(path)}, 'a').close()\""
+        return python_command(f"open({python_literal(path)}, 'a').close()")
     return f"touch {quoted(path)}"
 
 
-def move_command(stray: Stray) -> str:
-    """The folder takes the place of a missing or empty one, or else moves into it.
+def holds_symlink(folder: str) -> bool:
+    """Whether a folder is a symlink, lies in one or holds one. A move would break a relative one, or part its users."""
+    paths = [os.path.dirname(folder), folder]
+    for directory, subdirectories, files in os.walk(folder):
+        paths += [os.path.join(directory, name) for name in subdirectories + files]
+    return any(map(os.path.islink, paths))
 
-    No move can replace a folder that holds something, so this loses nothing, even if it is run late or twice.
+
+def move_command(old: str, new: str, subfolder: str) -> str:
+    """The old folder becomes the new one if that holds no memory, or else a subfolder of it.
+
+    The command looks again when it runs and replaces no file, so it loses nothing, even if it is run late or twice.
     """
-    destination = os.path.realpath(stray.destination)
-    subfolder = os.path.join(destination, "from-" + parent_name(stray.path)[-40:].lstrip("-"))
     if sys.platform == "win32":  # cmd and PowerShell share no such command
-        old, new, sub = map(python_literal, [stray.path, destination, subfolder])
-        script = f"import os, shutil; old = {old}; new = {new}; os.stat(old); os.makedirs(new, exist_ok=True); "
-        script += f"taken = os.listdir(new); taken or os.rmdir(new); shutil.move(old, {sub} if taken else new)"
-        return f'{python_command()} -c "{script}"'
-    old, new, sub = map(quoted, [stray.path, destination, subfolder])
-    if holds_memory(destination):
-        return f"mv {old} {sub}"
-    return f"mkdir -p {new} && rmdir {new} 2>/dev/null && mv {old} {new} || mv {old} {sub}"
+        old, new, subfolder = map(python_literal, [old, new, subfolder])
+        return python_command(
+            f"import os, pathlib, shutil; old = {old}; new = {new}; names = set(os.listdir(old)); "
+            "os.makedirs(new, exist_ok=True); has_memory = any(pathlib.Path(new).rglob('*.md')); "
+            "has_memory or [shutil.move(old + '/' + name, new) for name in names.difference(os.listdir(new))]; "
+            f"shutil.move(old, {subfolder}) if os.listdir(old) else os.rmdir(old)"
+        )
+    has_memory = holds_memory(new)
+    has_other_files = not has_memory and os.path.isdir(new) and os.listdir(new)  # such as .DS_Store, or .git
+    old, new, subfolder = map(quoted, [old, new, subfolder])
+    if has_memory:
+        return f"mv {old} {subfolder}"
+    take_its_place = f"rmdir {new} 2>/dev/null && mv {old} {new}"
+    if has_other_files:
+        take_its_place = (
+            f"! find {new} -iname '*.md' | grep -q . && "
+            f"find {old} -mindepth 1 -maxdepth 1 -exec mv -n '{{}}' {new} ';' && rmdir {old} 2>/dev/null"
+        )
+    return f"mkdir -p {new} && {take_its_place} || mv {old} {subfolder}"
 
 
 def python_literal(path: str) -> str:
@@ -4036,13 +4168,6 @@ def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
     out.line()
 
 
-def stray_text(stray: Stray) -> str:
-    if stray.guessed_from:
-        guess = f"This is a guess: their project is not found, and it {stray.guessed_from}"
-        return f"The notes in {stray.path} may be this project's. {guess}. It may be another, or on another machine."
-    return f"Nothing loads the notes in {stray.path}. They belong in {stray.destination}."
-
-
 def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> None:
     if listing := report.listing:
         out.line(listing.path, "bold")
@@ -4075,6 +4200,7 @@ def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> Non
 TROUBLE_BY_CODE = {
     "no-project": "project not found",
     "stranded": "never loaded",
+    "unmerged-index": "old index",
     "merge-conflict": "merge conflict",
     "past-cut": "index too long",
     "unindexed": "notes not indexed",  # no finding, but the usual cause of buried notes
@@ -4148,6 +4274,49 @@ def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
     return line
 
 
+def stray_text(stray: Stray) -> str:
+    if stray.guessed_from:
+        day = "no index"
+        if stray.written:
+            day = time.strftime("index written %Y-%m-%d", time.localtime(stray.written))
+        folder = f"{stray.path} ({counted(stray.notes, 'note')}, {day})"
+        return f"{folder} may be this project's old folder. That is a guess: {stray.guessed_from}."
+    if stray.paired_with:
+        return f"If {stray.path} is that project's old folder, it belongs in {stray.destination}."
+    return f"Nothing loads the memory in {stray.path}. It belongs in {stray.destination}."
+
+
+def print_way_over(out: Screen, stray: Stray) -> None:
+    destination = os.path.realpath(stray.destination)
+    subfolder = os.path.join(destination, "from-" + parent_name(stray.path)[-40:].lstrip("-"))
+    if not holds_symlink(stray.path):
+        command = move_command(stray.path, destination, subfolder)
+        out.step("To bring the notes over, run this, and then `check` again:", command)
+        return
+    if holds_memory(destination):
+        destination = subfolder
+    out.prose(
+        f"It is or holds a symlink, which a move could break. Copy all that it holds into {destination}, following "
+        "each link. Then rename it from memory to .memory, and `check` again."
+    )
+
+
+def print_strays(out: Screen, strays: Sequence[Stray]) -> None:
+    """A guess is only named. Whether it is right is for the person to say."""
+    guesses = [stray for stray in strays if stray.guessed_from]
+    for stray in strays:
+        if not stray.guessed_from:
+            out.prose(stray_text(stray), "red")
+            print_way_over(out, stray)
+    for guess in guesses[: out.show]:
+        out.prose(stray_text(guess), "yellow")
+        out.step("If it is, this says how to bring it over:", our_command("check", guess.path, str(guess.paired_with)))
+    if len(guesses) > out.show:
+        out.line(f"... and {len(guesses) - out.show} more guessed (--show N)")
+    if strays:
+        out.prose(SHARING_ADVICE)
+
+
 def print_request(out: Screen, options: Options, run: Run, audit: Audit) -> None:
     """The edits that take judgement go to the person's own agent."""
     if is_never_loaded(audit.findings) or not any(base_name(finding.file) == INDEX for finding in audit.findings):
@@ -4195,12 +4364,7 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
         out.line()
     if run.drifts:
         print_drifts(out, run.drifts)
-    for stray in run.strays:
-        out.prose(stray_text(stray), "red")
-        if os.path.islink(stray.path) or os.path.islink(os.path.dirname(stray.path)):  # others may use its target
-            out.prose(f"That is a symlink, so copy its target into {stray.destination}, and then delete the link.")
-        else:
-            out.step("To bring them over, run this, and then `archive --apply` on the project:", move_command(stray))
+    print_strays(out, run.strays)
     print_steps_after_check(out, options, run, troubled)
 
 
@@ -4361,10 +4525,15 @@ def run_json(run: Run) -> dict[str, Any]:
             whole["folders"].append(archived_json(report.archived))
         elif listing := report.listing:
             whole.setdefault("listings", []).append({**listing._asdict(), "count": len(listing.memories), **extras})
-    for key, records in ("warnings", run.warnings), ("strays", run.strays), ("baseline", run.drifts):
+    for key, records in ("warnings", run.warnings), ("baseline", run.drifts):
         if records:
             whole[key] = [record._asdict() for record in records]
+    if run.strays:
+        whole["strays"] = [fields_of(stray, "path", "destination", "guessed_from") for stray in run.strays]
     return whole
+
+
+MOST_STRAYS = 3  # that a hook tells of
 
 
 class News(NamedTuple):
@@ -4398,7 +4567,7 @@ def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]
         )
     for finding in report.findings:
         if finding.private:
-            yield News(f"{path}: {finding.code}")
+            yield News(f"`check` has the details of {path}: {finding.code}")
         else:
             yield News(f"{path}: {finding.code}: {finding.message}")
 
@@ -4406,8 +4575,8 @@ def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]
 def hook_json(options: Options, run: Run) -> dict[str, Any]:
     """Empty if there is nothing to say."""
     news = [item for report in run.reports for item in news_of_folder(options, run, report)]
-    for stray in run.strays:
-        news.append(News(f"{stray_text(stray)} `check` in the project gives the command that brings them over."))
+    for stray in run.strays[:MOST_STRAYS]:
+        news.append(News(f"{stray_text(stray)} `check` in the project says what to do."))
     if run.unread:
         news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
     news += [News(problem_text(problem)) for problem in [*run.errors, *run.warnings]]
@@ -4539,12 +4708,16 @@ def hook_directory() -> str | None:
 
 def report_on(place: Place, options: Options) -> Report:
     """A failure becomes part of the report, so that one bad folder never stops the others."""
-    if options.hook:
-        place = place._replace(discovered=True)
+    is_routine = place.discovered or options.hook  # nobody has picked this folder for this run
     try:
+        if options.command == "check" and is_listing(place.path):
+            listing = read_listing(place.path)
+            prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
+            return Report(place.path, listing=listing, prefixes=prefixes)
+        require_folder(place.path, may_lack_index=is_routine)
         if options.command == "check":
             return check_report(place, options)
-        return archive_report(place, options)
+        return archive_report(place, options, only_if_buried=is_routine)
     except FAILURES as failure:
         return failure_report(place.path, failure)
 
@@ -4556,11 +4729,7 @@ def failure_report(path: str, failure: BaseException) -> Report:
 
 
 def check_report(place: Place, options: Options) -> Report:
-    if is_listing(place.path):
-        listing = read_listing(place.path)
-        prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
-        return Report(place.path, listing=listing, prefixes=prefixes)
-    folder = Folder(place_to_work_on(place), options.unit)
+    folder = Folder(place, options.unit)
     if options.hook:
         reach = None
         if folder.index is not None:
@@ -4577,8 +4746,8 @@ def check_report(place: Place, options: Options) -> Report:
     return Report(place.path, audit, why, prefixes=prefixes, unread=audit.unread)
 
 
-def archive_report(place: Place, options: Options) -> Report:
-    archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
+def archive_report(place: Place, options: Options, only_if_buried: bool) -> Report:
+    archived = archive_place(place, options.apply, options.undo, options.force, options.unit, only_if_buried)
     if not (options.hook and options.apply):
         return Report(place.path, archived=archived, findings=archived.findings)
     pushed_out = []
@@ -4605,20 +4774,19 @@ def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report
         print(" " * len(progress), end="\r", file=sys.stderr, flush=True)
 
 
-def places_meant(finder: Finder, argument: str, directory: str | None, options: Options) -> list[Place]:
+def places_meant(finder: Finder, argument: str, options: Options) -> list[Place]:
     """The folders for one argument or, if it is empty, for where we are. To a hook, no memory is no error."""
     if argument:
-        place = finder.named(argument)
+        place = finder.named(absolute(argument))
         if options.hook and not holds_any(place.path, INDEX) and holds_any(place.path, *PROJECT_MARKS):
             return []
         return [place]
     if options.all:
-        places = finder.everything(directory)
-        if not (places or options.hook or options.folders):
+        if not (finder.everything or options.hook or options.folders):
             searched = f"under {finder.projects}, nor for any subagent, nor where settings lead"
             raise ReachError(f"no memory folder found {searched}; name one, or set CLAUDE_CONFIG_DIR")
-        return places
-    place = finder.current(directory)
+        return sorted(finder.everything.values(), key=os.fspath)
+    place = finder.current(finder.here)
     if holds_memory(place.path):
         return [place]
     if options.hook:
@@ -4626,50 +4794,62 @@ def places_meant(finder: Finder, argument: str, directory: str | None, options: 
     raise ReachError(f"no memory for {place.project} yet: looked for {place.path}; name a folder, or use --all")
 
 
-def find_strays(finder: Finder, places: Sequence[Place], here: str | None, options: Options) -> list[Stray]:
-    """The stranded folders among these, and the strays of each project that was asked about."""
+def projects_meant(finder: Finder, options: Options) -> Iterator[str]:
+    """The projects that were asked about by their directories, whether or not they have memory."""
+    if finder.here and not options.folders and (options.hook or not options.all):
+        yield finder.here
+    for argument in options.folders:
+        with suppress(*FAILURES):  # whatever is in the way has been reported already
+            if stands_for_its_memory(absolute(argument)):
+                yield absolute(argument)
+
+
+def find_strays(finder: Finder, places: Iterable[Place], projects: Iterable[str], options: Options) -> list[Stray]:
+    """The stranded folders among these and the strays of these projects, the surest and then the newest first."""
     strays = []
-    for place in places:
-        if place.findings and place.path in finder.destinations:
-            strays.append(Stray(place.path, finder.destinations[place.path]))
-    with suppress(*FAILURES):  # whatever is in the way has been reported already
-        projects = [path for path in map(os.path.expanduser, options.folders) if stands_for_its_memory(path)]
-        if here and not options.folders and (options.hook or not options.all):
-            projects.append(here)
-        for project in projects:
-            strays += strays_of(finder, project, sparing=options.hook)
+    with suppress(*FAILURES):
+        for place in places:
+            if place.findings and (used_instead := finder.identify(place.path).used_instead):
+                strays.append(Stray(place.path, used_instead))
+        is_pair = len(options.folders) == 2 and not options.all
+        if is_pair and (paired := paired_stray(finder, *map(absolute, options.folders))):
+            strays = [paired]
+        else:
+            for project in projects:
+                strays += strays_of(finder, project, sparing=options.hook)
     # Until the client has made a long path's folder, its name is not known.
-    known = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
-    return list({stray.path: stray for stray in known if os.path.isdir(stray.path)}.values())
+    strays = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
+    strays = [stray for stray in strays if os.path.isdir(stray.path) and (stray.notes or not stray.guessed_from)]
+    return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
 def visit_all(options: Options) -> Run:
-    finder = Finder()
     arguments = list(options.folders)
     here = working_directory()
     if options.all or not arguments:
         arguments.append("")
         if options.hook:
             here = hook_directory()
+    finder = Finder(here)
     places = []
     reports = []
     for argument in arguments:
         try:
-            places += places_meant(finder, argument, here, options)
+            places += places_meant(finder, argument, options)
         except FAILURES as failure:
             reports.append(failure_report(argument, failure))
-    places = distinct(places)
+    places = list(distinct(places).values())
     reports += report_on_each(places, options)
-    warnings = list(finder.warnings)
+    projects = list(projects_meant(finder, options))
+    warnings = finder.warnings([place.project for place in places if place.project] + projects)
     strays = []
     if options.hook or options.command == "check":
-        strays = find_strays(finder, places, here, options)
+        strays = find_strays(finder, places, projects, options)
     else:
         for report in reports:
             warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
-    return Run(
-        reports, {place.path: finder.argument_for(place) for place in places}, list(dict.fromkeys(warnings)), strays
-    )
+    arguments_by_path = {place.path: finder.argument_for(place) for place in places}
+    return Run(reports, arguments_by_path, list(dict.fromkeys(warnings)), strays)
 
 
 def gather(options: Options) -> Run:

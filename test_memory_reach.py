@@ -2276,6 +2276,9 @@ class FolderCase(Case):
         folders = self.report("check", "--all")["folders"]
         return {Path(it["path"]): [finding["code"] for finding in it["findings"]] for it in folders}
 
+    def strays(self, *args):
+        return [(Path(it["path"]), Path(it["destination"])) for it in self.report("check", *args).get("strays", [])]
+
     def project(self, name):
         """A project's directory, and its healthy memory folder."""
         directory = write(self.home / name, {})
@@ -2353,6 +2356,50 @@ class TheCurrentProject(FolderCase):
         for invalid in "my.app", "../x", "x" * 65:
             os.environ["CLAUDE_CODE_PROJECT_DIR_NAME"] = invalid
             self.assertEqual(self.chosen(self.home), usual)
+
+    def test_its_name_in_the_environment_counts_everywhere_but_for_no_other_project(self):
+        shop, unused = self.project("shop")
+        other, others_memory = self.project("other")
+        named = write(self.config / "projects/named/memory", HEALTHY)
+        os.environ.update(CLAUDE_CONFIG_DIR=str(self.config), CLAUDE_CODE_PROJECT_DIR_NAME="named")
+        self.assertEqual(self.chosen(shop), named)
+        self.assertEqual(self.found(), {named: [], unused: ["stranded"], others_memory: []})
+        self.assertEqual(self.audit(other)["path"], str(others_memory))
+        for args in [], ["--all"]:
+            self.assertEqual(self.strays(*args), [(unused, named)])
+
+    def test_its_name_in_a_settings_file_does_not_count_though_a_hook_inherits_it(self):
+        shop, memory = self.project("shop")
+        write(self.config / "projects/named/memory", HEALTHY)
+        os.environ["CLAUDE_CONFIG_DIR"] = str(self.config)
+        for directory in shop, self.home:
+            self.settings(directory, env={"CLAUDE_CODE_PROJECT_DIR_NAME": "named"})
+            for inherited in {}, {"CLAUDE_CODE_PROJECT_DIR_NAME": "named"}:
+                with mock.patch.dict(os.environ, inherited):
+                    self.assertEqual(self.chosen(shop), memory)
+            self.settings(directory)
+
+    def test_a_subdirectory_with_an_index_is_in_doubt_only_if_it_has_claude_settings(self):
+        project, _ = self.repository()
+        memory = write(self.memory_of(project), HEALTHY)
+        api = write(project / "api", {INDEX: "# Ours\n", "node_modules/x/README.md": ""})
+        self.assertEqual(self.audit(api)["path"], str(api))
+        write(api / ".claude", {})
+        self.assert_refused(f"give {memory} for its memory, or {api / INDEX} for that", "archive", api, "--apply")
+
+    def test_a_project_without_git_is_in_doubt_too_and_a_marked_one_though_all_share_one_memory(self):
+        project, memory = self.project("shop")
+        self.assert_refused(f"give {memory} for", "check", write(project, {INDEX: ""}))
+        self.settings(self.home, autoMemoryDirectory=str(self.folder(HEALTHY)))
+        self.assert_refused("of its own", "check", write(project, {".git/HEAD": ""}))
+
+    def test_a_final_slash_changes_nothing(self):
+        write(self.memory_of(self.home / "gone/memory"), HEALTHY)
+        project, memory = self.project("shop")
+        without_index = write(self.memory_of(write(self.home / "bare", {})), {"a.md": ""})
+        for path in project, memory, without_index:
+            self.assertEqual(self.cli("check", f"{path}{os.sep}"), self.cli("check", path))
+        self.assertEqual(self.strays(f"{without_index}{os.sep}"), [])
 
     def test_a_projects_directory_stands_for_its_memory(self):
         project, worktree = self.repository()
@@ -2458,6 +2505,28 @@ class Settings(FolderCase):
         self.settings(project, autoMemoryDirectory=str(moved))
         self.assertEqual(self.chosen(project / "src"), moved)
 
+    def test_the_default_folder_stays_in_use_below_a_root_whose_shared_settings_move_memory(self):
+        project, _ = self.repository()
+        default = write(self.memory_of(project), HEALTHY)
+        moved = self.folder(HEALTHY)
+        self.settings(project, autoMemoryDirectory=str(moved))
+        self.assertEqual(self.found(), {default: [], moved: []})
+        for args in [project], ["--all"], [default]:
+            self.assertEqual(self.strays(*args), [])
+            self.assertIn(f"elsewhere in this project use {default}", self.cli("check", *args, code=0).err)
+        if not WINDOWS:  # there the root's local settings do not hold below it
+            self.settings(project, "settings.local.json", autoMemoryDirectory=str(moved))
+            self.assertEqual((self.strays(project), self.cli("check", project).err), ([(default, moved)], ""))
+
+    def test_another_projects_bad_settings_are_told_only_with_it(self):
+        shop, memory = self.project("shop")
+        write(self.project("other")[0], {".claude/settings.json": "{oops"})
+        for argument in shop, memory:
+            self.assertEqual(self.cli("check", argument, code=0).err, "")
+        told = self.cli("check", "--all", code=0)
+        self.assertIn("not valid JSON", told.err)
+        self.assertNotIn("Nothing is wrong", told.out)
+
     def test_bad_settings_are_warnings(self):
         project, memory = self.project("shop")
         for text in [
@@ -2551,6 +2620,36 @@ class EveryFolder(FolderCase):
                 memory = write(self.config / "projects" / slug / "memory", HEALTHY)
                 self.assertEqual(self.found()[memory], codes)
 
+    def test_a_name_that_the_slug_rule_would_change_is_stranded(self):
+        for name in "lab_work", "админ-agent", "my.app":
+            with self.subTest(name):
+                project = write(self.home / name, {})
+                older = write(
+                    self.config / "projects" / f"{self.memory_of(self.home).parent.name}-{name}/memory", HEALTHY
+                )
+                self.assertEqual(self.found()[older], ["stranded"])
+                self.assertIn((older, self.memory_of(project)), self.strays(project))
+
+    def test_time_is_linear_in_the_number_of_projects(self):
+        """It counts looks at the disk, and slugs made."""
+
+        def work(count):
+            for number in range(count):
+                project = write(self.home / f"code/p{number}", {".git/HEAD": "", INDEX: ""})
+                write(self.memory_of(project), ONE_BURIED)
+                write(self.memory_of(self.home / f"code/gone{number}"), HEALTHY)
+            os.environ["CLAUDE_PROJECT_DIR"] = str(write(self.home / "code/new", {"old": ""}))
+            os.utime(self.home / "code/new/old", (0, 0))
+            stat = mock.Mock(wraps=os.stat)
+            slug_of = mock.Mock(wraps=memory_reach.slug_of)
+            with mock.patch("os.stat", stat), mock.patch.object(memory_reach, "slug_of", slug_of):
+                self.hook("check")
+                self.cli("check", "--all", code=1)
+            return stat.call_count + slug_of.call_count
+
+        few = work(5)
+        self.assertLess(work(20), 4.2 * few)
+
     def test_a_folder_named_after_a_worktree_or_subdirectory_is_stranded(self):
         project, worktree = self.repository()
         for directory in worktree, project / "src":
@@ -2619,10 +2718,10 @@ class EveryFolder(FolderCase):
         self.assertEqual([(folder / ARCHIVE).exists() for folder in (fine, no_index, bad)], [False, False, True])
 
 
-class Advice(FolderCase):
-    """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
+class StrayCase(FolderCase):
+    """What the tests of memory that was left behind share."""
 
-    OLD = {INDEX: "- [old](rule.md)\n", "rule.md": "an old rule\n"}
+    OLD = {INDEX: "- [old](rule.md)\n- NEVER charge real cards in tests\n", "rule.md": "an old rule\n"}
     NEW = {INDEX: "- [new](rule.md)\n", "rule.md": "a new rule\n"}
 
     def left_behind(self, old, new):
@@ -2634,9 +2733,146 @@ class Advice(FolderCase):
         return directory.rename(self.home / new), memory
 
     def moves(self, *args):
-        return re.findall(r"To bring them over.*\n  (.*)", self.process("check", *args).out)
+        return re.findall(r"(?m)^  (.*(?:\bmv |shutil.move).*)", self.cli("check", *args).out)
+
+    def hook_in(self, project, *args):
+        return self.hook(*args or ["check"], stdin=json.dumps({"cwd": str(project)}))
+
+
+class Guesses(StrayCase):
+    def guesses(self, project):
+        self.assertEqual(self.moves(project), [])
+        return [path for path, _ in self.strays(project)]
+
+    def test_a_guess_gives_its_size_its_day_and_the_check_that_pairs_it_the_likeliest_first(self):
+        project, shop = self.left_behind("code/shop", "code/shop-v2")
+        api, same_name = (write(self.memory_of(self.home / name), HEALTHY) for name in ("code/api", "old/shop-v2"))
+        for folder, day in (same_name, 1), (api, 2), (write(shop, {"more.md": ""}), 3):
+            os.utime(folder / INDEX, (0, time.mktime((2026, 3, day, 12, 0, 0, 0, 0, -1))))
+        self.assertEqual(self.guesses(project), [same_name, shop, api])
+        told = self.cli("check", project, code=2).out
+        self.assertIn(f"{shop} (2 notes, index written 2026-03-03) may be this project's old folder", told)
+        self.assertIn("autoMemoryDirectory", told)
+        pairing = re.findall(r"(?m)^  (.* check .*)", told)[1]
+        paired = subprocess.run(pairing, shell=True, capture_output=True, encoding="utf-8").stdout
+        self.assertIn(f"If {shop} is that project's old folder", paired)
+        self.assertNotIn("guess", paired)
+
+    def test_what_is_guessed(self):
+        write(self.memory_of(write(self.home / "code/alive", {})), self.OLD)
+        write(self.memory_of(write(self.home / "work/bar", {})), self.OLD)
+        for gone in "work/gone", "work/foobar":
+            write(self.memory_of(self.home / gone), self.OLD)
+        write(self.memory_of(self.home / "code/empty"), {})
+        write(self.memory_of(self.home / "code/index-alone"), {INDEX: "# Memory"})
+        project = write(self.home / "code/bar", {".git/HEAD": ""})
+        self.assertEqual(self.guesses(project), [])
+        same_name, sibling = (write(self.memory_of(self.home / gone), self.OLD) for gone in ("old/bar", "code/gone"))
+        self.assertEqual(self.guesses(project), [same_name, sibling])
+        write(self.memory_of(project), self.NEW)
+        self.assertEqual(self.guesses(project), [same_name])
+
+    def test_no_more_is_claimed_of_a_name_than_a_slug_shows(self):
+        write(self.memory_of(self.home / "old/設計"), self.OLD)
+        self.assertEqual(self.guesses(write(self.home / "code/商店", {})), [])
+        write(self.memory_of(self.home / "old/billing-api"), self.OLD)
+        told = self.cli("check", write(self.home / "code/api", {})).out
+        self.assertIn("a guess: its slug ends like this project's name", told)
+
+    def test_show_caps_them_and_a_hook_tells_of_three(self):
+        project, _ = self.left_behind("code/foo", "code/bar")
+        for number in range(11):
+            write(self.memory_of(self.home / f"code/gone{number}"), self.OLD)
+        for show, more in (2, 10), (0, 12):
+            told = self.cli("check", project, "--show", show).out
+            self.assertEqual(told.count("a guess"), show)
+            self.assertIn(f"{more} more", told)
+        self.assertEqual(len(self.guesses(project)), 12)
+        self.assertEqual(self.hook_in(project)["systemMessage"].count("a guess"), 3)
+
+    def test_a_folder_that_another_project_uses_is_no_stray(self):
+        for way in ["setting", "symlink"][: len(LINKS)]:
+            new, old = self.left_behind(f"{way}/old", f"{way}/new")
+            write(self.memory_of(new).parent, {})  # the client makes this at its first start
+            if way == "symlink":
+                self.memory_of(new).symlink_to(old)
+            else:
+                self.settings(new, "settings.local.json", autoMemoryDirectory=str(old))
+            sibling = write(new.with_name("sibling"), {".git/HEAD": ""})
+            os.utime(sibling / ".git", (0, 0))
+            for args in [sibling], [old, sibling], [new], [old], ["--all"]:
+                self.assertEqual(self.strays(*args), [])
+            self.assertIsNone(self.hook_in(sibling))
+            self.cli("check", old, "--all", "--strict", code=0)
+
+    def test_only_a_folder_without_a_project_and_then_a_project_are_a_pair(self):
+        project, old = self.left_behind("code/shop", "work/store")
+        other, in_use = self.project("other")
+        brain = write(self.home / "brain", {**HEALTHY, ".git/HEAD": ""})
+        self.settings(self.project("third")[0], autoMemoryDirectory=str(brain))
+        self.assertEqual(self.strays(old, project), [(old, self.memory_of(project))])
+        for args in [
+            [in_use, project],
+            [project, old],
+            [old, project, other],
+            [old, in_use],
+            [old, brain],
+            [old, self.folder(HEALTHY, "copy")],
+            [old, self.folder({"a.md": ""})],
+            [old, self.home / "typo"],
+        ]:
+            with self.subTest(args):
+                self.assertEqual(self.moves(*args), [])
+
+    def test_a_moved_project_with_an_index_of_its_own_is_not_taken_for_a_memory_folder(self):
+        project, old = self.left_behind("code/foo", "work/foo")
+        write(project, {INDEX: "", "README.md": ""})
+        self.assert_refused(f"of its own; give {old} for its memory", "archive", project, "--apply")
+        self.assertEqual(self.strays(old, project), [(old, self.memory_of(project))])
+        for name, files in ("foo", HEALTHY), ("code/clone", {**HEALTHY, ".git/HEAD": ""}):
+            self.cli("check", write(self.home / name, files), code=0)
+
+    def test_the_hook_guesses_only_for_a_project_without_memory_that_is_old_enough(self):
+        renamed, old = self.left_behind("code/foo", "code/bar")
+        moved, other = self.left_behind("a/shop", "b/shop")
+        write(renamed, {"newer-than-the-index": ""})
+        os.utime(old / INDEX, (1, 1))
+        self.assertIsNone(self.hook_in(write(self.home / "code/new", {"file": ""})))
+        for project, stray in (renamed, old), (moved, other):
+            for args in ["check"], ["archive", "--apply"], ["check", project]:
+                self.assertEqual(list(told := self.hook_in(project, *args)), ["systemMessage"])
+                self.assertIn(f"{stray} (1 note", told["systemMessage"])
+            self.assertIn(f"{stray} (1 note", self.hook_in(project, "check", "--all")["systemMessage"])
+            write(self.memory_of(project), self.NEW)
+            self.assertIsNone(self.hook_in(project))
+
+    def test_a_worktree_and_its_project_are_told_of_the_folder_named_after_it(self):
+        project, worktree = self.repository()
+        stray = write(self.memory_of(worktree), self.OLD)
+        self.assertIn(str(stray), self.hook_in(worktree)["systemMessage"])
+        self.assertEqual(self.strays(project), [(stray, self.memory_of(project))])
+
+    @posix_only
+    def test_no_destination_is_made_up_for_a_long_path(self):
+        project, old = self.left_behind("code/foo", "x" * 200 + "/foo")
+        self.assertEqual(self.strays(old, project), [])
+        made = write(self.config / "projects" / f"{self.memory_of(project).parent.name[:200]}-1a2b", {})
+        self.assertEqual(self.strays(old, project), [(old, made / "memory")])
+
+
+class Advice(StrayCase):
+    """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
+
+    def merge_old_indexes(self):
+        for folder in self.report("check", "--all")["folders"]:
+            for finding in folder["findings"]:
+                if finding["code"] == "unmerged-index":
+                    old = Path(folder["path"], finding["file"])
+                    append(Path(folder["path"], INDEX), text_of(old).replace("](", f"]({old.parent.name}/"))
+                    old.rename(old.with_name("old-index.md"))
 
     def assert_all_is_well(self, *files):
+        self.merge_old_indexes()
         self.cli("archive", "--all", "--apply", code=0)
         self.cli("check", "--all", "--strict", code=0)
         on_disk = {line for data in users_files(self.home).values() for line in data.splitlines()}
@@ -2648,27 +2884,52 @@ class Advice(FolderCase):
             project, old = self.left_behind(f"code{number}/foo", f"code{number}/{name}")
             if number:
                 write(self.memory_of(project), {})  # the client makes this at its first start
-            os.chdir(project)
-            self.assertRegex(self.cli("check", code=2).out, f"{re.escape(str(old))} may be .* a guess")
-            (command,) = self.moves(project)
+            self.assertIn("`check THIS_FOLDER ITS_NEW_DIRECTORY` gives the command", self.message("no-project", old))
+            (command,) = self.moves(old, project)
             self.assertEqual(self.shell(command), 0)
             self.shell(command)
             self.assertEqual(contents(self.memory_of(project)), contents(self.folder(self.OLD)))
+            self.assertFalse(old.exists())
         self.assert_all_is_well(self.OLD)
 
-    def test_a_moved_project_gets_it_back_beside_its_new_notes_even_if_the_command_is_run_late(self):
-        for name, late in ("foo", False), ("bar", True):
-            project, _ = self.left_behind(f"code/{name}", f"work/{name}")
-            (early_command,) = self.moves(project)
-            memory = write(self.memory_of(project), self.NEW)
+    def test_it_gets_it_back_beside_its_new_notes_even_if_the_command_is_run_late(self):
+        for name, files_then in ("foo", self.NEW), ("bar", {}), ("baz", {".DS_Store": ""}):
+            project, old = self.left_behind(f"code/{name}", f"work/{name}-v2")
+            memory = write(self.memory_of(project), files_then)
+            (command,) = self.moves(old, project)
+            write(memory, self.NEW)
             self.cli("check", project, "--strict", code=0)
-            (command,) = self.moves(project)
-            if late:
-                command = early_command
             for _ in range(2):
                 self.shell(command)
-            self.assertEqual((text_of(memory / INDEX), self.audit(memory)["counts"]["notes"]), (self.NEW[INDEX], 3))
+            subfolder = "from-" + old.parent.name[-40:].lstrip("-")
+            brought = {f"{subfolder}/{name}": text for name, text in self.OLD.items()}
+            self.assertEqual(contents(memory), contents(self.folder({**files_then, **self.NEW, **brought})))
         self.assert_all_is_well(self.OLD, self.NEW)
+
+    def test_an_old_index_is_told_of_until_its_lines_load(self):
+        for subfolder in "from-code-shop", "from-code-shop/memory", "from-a/from-b":
+            memory = write(write(self.memory_of(self.root), self.NEW) / subfolder, self.OLD)
+            self.assertIn("unmerged-index", self.cli("archive", self.root, "--apply", code=0).err)
+            self.assertEqual(self.findings(self.root), [("unmerged-index", f"{subfolder}/{INDEX}", None)])
+            self.assertIn("Back up", self.cli("check", self.root, "--strict", code=1).out.splitlines()[-1])
+            self.assertNotIn("from-", self.cli("check", self.root, "--show", 0).out)
+            self.assertIn("unmerged-index", self.hook("check")["systemMessage"])
+            (memory / INDEX).rename(memory / "old-index.md")
+        self.assertEqual(self.findings(self.folder({INDEX: "", f"sub/{INDEX}": "", f"from-a/sub/{INDEX}": ""})), [])
+
+    def test_files_that_are_no_memory_do_not_keep_the_old_folder_from_taking_its_place(self):
+        for name, clutter in ("foo", {".DS_Store": "new"}), ("bar", {".git/HEAD": "", "Thumbs.db": ""}):
+            project, old = self.left_behind(f"code/{name}", f"work/{name}")
+            write(old, {".DS_Store": "old", ".retired/a.md": "retired"})
+            before = contents(old)
+            memory = write(self.memory_of(project), clutter)
+            (command,) = self.moves(old, project)
+            self.assertEqual(self.shell(command), 0)
+            self.shell(command)
+            self.assertLessEqual({**before, **contents(self.folder(clutter))}.items(), contents(memory).items())
+            self.assertIn(b"old", contents(memory).values())
+            self.assertFalse(old.exists())
+            self.cli("check", project, "--strict", code=0)
 
     def test_every_stranded_folder_moves_to_the_one_in_use(self):
         project, worktree = self.repository("home/lab_work")
@@ -2682,7 +2943,7 @@ class Advice(FolderCase):
         for stray, files in zip(strays, notes):
             write(stray, files)
         self.assertEqual(self.found(), {stray: ["stranded"] for stray in strays})
-        self.assertEqual(self.report("check", project, code=2)["strays"][0]["path"], str(strays[0]))
+        self.assertEqual(sorted(self.moves(project)), sorted(self.moves("--all")))
         self.assertEqual([self.shell(command) for command in self.moves("--all")], [0, 0, 0])
         self.assert_all_is_well(*notes)
         self.assertEqual(list(self.found()), [self.memory_of(project)])
@@ -2694,68 +2955,39 @@ class Advice(FolderCase):
         for files in {}, self.NEW:
             write(self.home / "my notes/it's $here `x` 100%PATH%", files)
             told = self.hook("archive", "--apply")
-            self.assertIn(f"Nothing loads the notes in {default}", told["systemMessage"])
+            self.assertIn(f"Nothing loads the memory in {default}", told["systemMessage"])
             self.assertNotIn("hookSpecificOutput", told)
         (command,) = self.moves(project)
         self.assertEqual(self.shell(command), 0)
         self.assert_all_is_well(self.OLD, self.NEW)
 
-    def test_what_is_no_stray(self):
-        write(self.memory_of(write(self.home / "code/alive", {})), self.OLD)
-        write(self.memory_of(write(self.home / "work/bar", {})), self.OLD)
-        write(self.home / "code/group", {})
-        for gone in "work/gone", "code/group/gone", "work/foobar":
-            write(self.memory_of(self.home / gone), self.OLD)
-        write(self.memory_of(self.home / "code/empty"), {})
-        project = write(self.home / "code/bar", {".git/HEAD": ""})
-        self.assertEqual(self.moves(project), [])
-        write(self.memory_of(self.home / "code/gone"), self.OLD)
-        self.assertEqual(len(self.moves(project)), 1)
-        write(self.memory_of(project), self.NEW)
-        self.assertEqual(self.moves(project), [])
-
     @posix_only
-    def test_no_command_moves_a_symlink_or_a_folder_that_is_in_use_through_one(self):
+    def test_a_destination_that_is_a_symlink_stays_one(self):
         project, old = self.left_behind("code/foo", "work/foo")
         write(self.memory_of(project).parent, {})
-        self.memory_of(project).symlink_to(old)
-        self.assertNotIn("strays", self.report("check", project, code=0))
-        self.memory_of(project).unlink()
-        old.symlink_to(old.rename(self.root / "dotfiles"))
-        self.assertIn("That is a symlink, so copy its target", self.cli("check", project, code=2).out)
-        self.assertEqual(self.moves(project), [])
-        shutil.copytree(self.root / "dotfiles", self.memory_of(project))
-        old.unlink()
-        self.assert_all_is_well(self.OLD)
+        self.memory_of(project).symlink_to(write(self.root / "dotfiles", {}))
+        self.assertEqual([self.shell(command) for command in self.moves(old, project)], [0])
+        self.assertEqual(contents(self.root / "dotfiles"), contents(self.folder(self.OLD)))
 
-    def test_a_worktree_is_told_of_the_folder_named_after_it(self):
-        _, worktree = self.repository()
-        stray = write(self.memory_of(worktree), self.OLD)
-        self.assertIn(str(stray), self.hook("check", stdin=json.dumps({"cwd": str(worktree)}))["systemMessage"])
-
-    def test_a_moved_project_with_an_index_of_its_own_is_not_taken_for_a_memory_folder(self):
-        project, _ = self.left_behind("code/foo", "work/foo")
-        self.assert_refused("of its own", "archive", write(project, {INDEX: "", "README.md": ""}), "--apply")
-
-    def test_the_hook_guesses_only_for_a_project_without_memory_that_is_old_enough(self):
-        renamed, old = self.left_behind("code/foo", "code/bar")
-        moved, other = self.left_behind("a/shop", "b/shop")
-        brand_new = write(self.home / "code/new", {"file": ""})
-        os.utime(old / INDEX, (1, 1))
-        self.assertIsNone(self.hook("check", stdin=json.dumps({"cwd": str(brand_new)})))
-        for project, stray in (renamed, old), (moved, other):
-            event = json.dumps({"cwd": str(project)})
-            for args in ["check"], ["archive", "--apply"], ["check", project]:
-                self.assertEqual(list(told := self.hook(*args, stdin=event)), ["systemMessage"])
-                self.assertIn(str(stray), told["systemMessage"])
-            write(self.memory_of(project), self.NEW)
-            self.assertIsNone(self.hook("check", stdin=event))
+    @posix_only
+    def test_a_folder_that_is_or_holds_a_symlink_is_to_be_copied(self):
+        for number, (name, new_files) in enumerate(itertools.product(["..", ".", "rule.md"], [{}, self.NEW])):
+            project, old = self.left_behind(f"code/p{number}", f"work/p{number}")
+            link = (old / name).resolve()
+            link.symlink_to(os.path.relpath(link.rename(self.root / f"dotfiles{number}"), link.parent))
+            write(self.memory_of(project), new_files)
+            self.assertEqual(self.moves(old, project), [])
+            target = re.search(r"Copy all that it holds into (\S+), following", self.cli("check", old, project).out)[1]
+            self.assertEqual(Path(target) == self.memory_of(project), not new_files)
+            shutil.copytree(old, target, dirs_exist_ok=True)
+            old.rename(old.with_name(".memory"))
+        self.assert_all_is_well(self.OLD, self.NEW)
 
     def test_a_project_that_is_gone_for_good(self):
         self.project("alive")
         memory = write(self.memory_of(self.home / "gone"), self.OLD)
         self.assertEqual(self.shell(self.process("check", "--all").out.splitlines()[-1]), 0)
-        self.assertIn("rename this folder from memory to .memory", self.message("no-project", memory))
+        self.assertRegex(self.message("no-project", memory), "from memory to .memory.*container.*autoMemoryDirectory")
         memory.rename(memory.with_name(".memory"))
         self.assert_all_is_well(self.OLD)
 
@@ -3451,12 +3683,12 @@ ALLOWED_ANYWHERE = {
     "io": {"BytesIO", "TextIOWrapper"},
     "os": {"DirEntry", "PathLike", "environ", "fsdecode", "fsencode", "fspath", "name", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
-    | {"curdir", "get_exec_path"},
+    | {"get_exec_path", "walk"},
     "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normpath", "relpath"}
     | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samefile", "samestat", "split"},
     "posixpath": {"dirname", "join", "normpath"},
     "sys": {"executable", "getfilesystemencodeerrors", "getfilesystemencoding", "maxsize", "platform", "version_info"},
-    "time": {"monotonic", "sleep"},
+    "time": {"localtime", "monotonic", "sleep", "strftime"},
 }
 ALLOWED_BY_SECTION = {
     "Writing": {
@@ -3470,7 +3702,7 @@ ALLOWED_BY_SECTION = {
         "shutil": {"copystat"},
         "signal": {"SIGURG"},
     },
-    "Reports": {"shutil": {"get_terminal_size"}, "sys": {"argv", "stdout"}},
+    "Reports": {"shutil": {"get_terminal_size", "which"}, "sys": {"argv", "stdout"}},
     "Command line": {
         "builtins": {"print"},
         "argparse": {"ArgumentParser", "RawDescriptionHelpFormatter"},
