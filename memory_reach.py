@@ -14,7 +14,7 @@ What it reads:
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory and
     on the way to a project; and the dates of a project's top-level files. It reads no transcript.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
-  - A baseline or listing that you name, and a hook's event on stdin.
+  - A baseline or listing that you name, a hook's event on stdin, and before a write Linux's mount table.
   - Environment variables: the client's own (CLAUDE_*), and those for home, PATH and the terminal.
 
 What it changes, and only under `archive --apply`:
@@ -25,7 +25,7 @@ What it changes, and only under `archive --apply`:
   - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode and
     owner and is renamed over it. If the index is a symlink, that happens beside its target.
   - It writes in place instead on Windows, and to an index whose hard links, mode or owner a rename
-    would lose. If Linux calls a file busy, it makes and deletes an empty one, to see if that is so.
+    would lose.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
 No other file is written. Commands that it prints, such as `mv`, are for you to run: nothing here starts
@@ -63,7 +63,7 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
 from io import BytesIO, TextIOWrapper
 from itertools import dropwhile, filterfalse, islice
-from typing import IO, Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
 from unicodedata import normalize
 
 __all__ = [
@@ -105,6 +105,7 @@ MAX_DEPTH = 32
 MAX_SCAN = 16 * MIB  # of one note
 MAX_FILE = 256 * MIB  # of a file that is read whole: index, archive, listing, baseline
 MAX_PATH = 4096  # longer text cannot be a path
+MAX_NAME = 1000  # nor is longer text a note's name in another Unicode form
 MAX_FRONTMATTER = 64 * 1024
 MAX_DESCRIPTION = 140
 KEEP_BACKUPS = 10  # for each file, besides its first
@@ -333,7 +334,7 @@ def archive_place(place: Place, apply: bool, undo: bool, force: bool, unit: Unit
             raise ReachError(message, unread=list(contents.unread.values()))
         validate(contents, plan, force)
         if apply:
-            return Writer(contents, plan).run(planned)
+            return Writer(contents, plan, planned).run()
         return planned
 
 
@@ -424,8 +425,8 @@ def walk(folder: Folder, load: Load, archive: bytes | None, depth: int = sys.max
         # The archive goes last, so that it is credited only with the notes that need it.
         sources = sorted(level, key=lambda name: (name == ARCHIVE, name))
         level = []
-        for source, name in folder.links_from(sources, archive, known=routes):
-            if name not in routes:
+        for source in folder.worth_a_scan(sources, routes):
+            for name in folder.named_by(source, archive).difference(routes):
                 routes[name] = Route(steps, source)
                 level.append(name)
     return routes
@@ -456,14 +457,15 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     index = IndexText(folder.index or b"")
     new_index = index.without_pointer
     named = folder.named_in(load_index(new_index, unit, folder.subagent).loaded)
-    carried = text_to_carry(folder.archive)
-    user_names_it = ARCHIVE in named
-    if not carried and folder.notes.keys() <= named:  # the archive would be empty
-        if folder.has_foreign_archive:
-            return Plan(folder.index, folder.archive)
-        if folder.archive is None or not user_names_it:  # or else a line of the user's would lead nowhere
-            return Plan(new_index, None)
-    if index.our_line or not user_names_it:
+    carried = text_to_carry(folder)
+    would_be_empty = folder.notes.keys() <= named and not carried
+    user_links_to_it = ARCHIVE in named
+    must_stay = user_links_to_it and is_ours(folder.archive)  # or that link would lead nowhere
+    if would_be_empty and folder.has_foreign_archive:
+        return Plan(folder.index, folder.archive)
+    if would_be_empty and not must_stay:
+        return Plan(new_index, None)
+    if index.our_line or not user_links_to_it:
         new_index = place_pointer(folder, index)
     new_archive = draft_archive(folder, load_index(new_index, unit, folder.subagent), carried)
     if (folder.archive or b"").replace(b"\r\n", b"\n") == new_archive:  # git's autocrlf changes line ends
@@ -556,16 +558,17 @@ def require_own_name(folder: Folder) -> None:
 class Writer:
     """Carries out a plan, and keeps a true record of what it did."""
 
-    def __init__(self, folder: Folder, plan: Plan) -> None:
+    def __init__(self, folder: Folder, plan: Plan, planned: Archived) -> None:
         self.folder = folder
         self.plan = plan
+        self.planned = planned
         self.changes = changes_of(folder, plan)
         self.backups: dict[str, str] = {}
         self.changed: set[str] = set()
         self.in_doubt: set[str] = set()  # the files that have failed, if the run stops now
 
-    def run(self, planned: Archived) -> Archived:
-        after = planned.after
+    def run(self) -> Archived:
+        after = self.planned.after
         try:
             for step in self._check, self._back_up, self._write:
                 for change in self.changes:
@@ -578,10 +581,10 @@ class Writer:
                 self.in_doubt = set()
             tidy_backups(self.folder, self.changes)
         except FAILURES as failure:
-            failed = planned._replace(after=None, changes=self._outcomes())
+            failed = self.planned._replace(after=None, changes=self._outcomes())
             facts = "; ".join(map(what_became_of, failed.changes))
             raise ReachError(f"{explain(failure)}. {facts}", archived=failed) from failure
-        return planned._replace(after=after, changes=self._outcomes())
+        return self.planned._replace(after=after, changes=self._outcomes())
 
     def _outcomes(self) -> list[Outcome]:
         outcomes = []
@@ -606,7 +609,7 @@ class Writer:
         kind: BackupKind = "bak"
         if change.file == ARCHIVE and self.folder.has_foreign_archive:
             kind = "forced"
-        elif change.file == ARCHIVE and count_removed_lines(change.old, change.new):
+        elif change.file == ARCHIVE and self.planned.details.removed:
             kind = "kept"
         self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
@@ -699,6 +702,8 @@ class Writer:
 
 
 SETTLE = 0.02  # seconds for another program's write, if already under way, to land
+UNSUPPORTED = (errno.EINVAL, errno.ENOSYS, errno.ENOTSUP, errno.ENOTTY)  # how a disk says that it lacks a call
+NO_MODES = (*UNSUPPORTED, errno.EPERM, errno.EACCES)  # and how WSL's /mnt/c and SMB say that they lack modes and owners
 
 
 def changed_meanwhile(path: str) -> ReachError:
@@ -723,13 +728,18 @@ def require_as_planned(file: BinaryIO, path: str, old: bytes | None) -> None:
 
 
 @contextmanager
-def unless_refused() -> Iterator[None]:
-    """Some disks, such as WSL's /mnt/c and SMB shares, have no modes or owners, or no way to sync a directory."""
+def ignoring(*codes: int) -> Iterator[None]:
     try:
         yield
     except OSError as error:
-        if error.errno not in (errno.EPERM, errno.EACCES, errno.EINVAL, errno.ENOTSUP, errno.ENOTTY):
+        if error.errno not in codes:
             raise
+
+
+def write_whole(file: BinaryIO, data: bytes) -> None:
+    """A disk that fills up takes part of the bytes, and reports no error."""
+    if file.write(data) != len(data):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
 
 def remove_temporary(directory: str) -> None:
@@ -748,9 +758,9 @@ def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o77
         with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
             give_owner(path, like)
             if file_type(target):
-                with unless_refused():
+                with ignoring(*NO_MODES):
                     copystat(target, path)  # on Linux, and only there, this copies extended attributes and ACLs
-            with unless_refused():
+            with ignoring(*NO_MODES):
                 os.chmod(path, like.st_mode & mode_mask | stat.S_IWUSR)
             file.write(data)
             file.flush()
@@ -785,7 +795,7 @@ def blank_line(size: int, codec: str) -> bytes:
 def overwrite(file: BinaryIO, data: bytes, old_size: int) -> None:
     """One write that covers all the old text, so that a kill before the truncation leaves none of it."""
     file.seek(0)
-    file.write(data + blank_line(old_size - len(data), codec_of(data)))
+    write_whole(file, data + blank_line(old_size - len(data), codec_of(data)))
     file.truncate(len(data))
 
 
@@ -794,15 +804,14 @@ def overwrite_or_restore(file: BinaryIO, path: str, old: bytes, new: bytes) -> N
         overwrite(file, new, len(old))
         require_stored(read_again(file)[: len(new)], new, path)  # another process may have appended since
     except FAILURES:
-        overwrite(file, old, len(new))
+        overwrite(file, old, len(read_again(file)))
         raise
 
 
 def append(path: str, data: bytes) -> int:
     """Add to the end of a file as other writers do, and return where the bytes landed."""
     with open(path, "ab", buffering=0) as file:
-        if file.write(data) != len(data):
-            raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+        write_whole(file, data)
         sync_file(file.fileno())
         return file.tell() - len(data)
 
@@ -819,7 +828,7 @@ def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
         raise changed_meanwhile(path)
     data = new + found[len(old) : padding_start]
     file.seek(0)
-    file.write(data)
+    write_whole(file, data)
     require_stored(read_again(file)[: len(data)], data, path)
 
 
@@ -983,6 +992,8 @@ if sys.platform == "win32":
 else:
     import fcntl
 
+    MOUNT_TABLE = "/proc/self/mountinfo"  # on Linux
+
     def lock_directory(directory: str) -> int:
         """The lock is on the directory itself, so there is no file to leave behind."""
         descriptor = os.open(directory, os.O_RDONLY)
@@ -998,19 +1009,14 @@ else:
 
     @contextmanager
     def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
-        try:
-            alone = take_lease(file)
-        except BlockingIOError:
-            alone = grants_leases(os.path.dirname(file.name))
-            if alone:
-                keep_trying(partial(take_lease, file), BlockingIOError, BUSY_WAIT)
+        alone = keep_trying(partial(take_lease, file), BlockingIOError, BUSY_WAIT)
         try:
             yield alone
         finally:
             if alone and sys.platform == "linux":
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
-    def take_lease(file: IO[bytes]) -> bool:
+    def take_lease(file: BinaryIO) -> bool:
         """Only Linux has leases, and grants one only to the file's owner."""
         if sys.platform != "linux":
             return False
@@ -1020,6 +1026,8 @@ else:
         if file.writable():
             lease_type = fcntl.F_WRLCK
         try:
+            if is_on_network_disk(file):
+                return False
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the default signal would kill us
             fcntl.fcntl(file, fcntl.F_SETLEASE, lease_type)
         except BlockingIOError:
@@ -1028,13 +1036,12 @@ else:
             return False
         return True
 
-    def grants_leases(directory: str) -> bool:
-        """NFS and SMB say "busy" when they grant none. So ask about a file that nobody else can have open."""
-        from tempfile import TemporaryFile
-
-        with TemporaryFile(dir=directory, prefix=TEMPORARY) as probe, suppress(BlockingIOError):
-            return take_lease(probe)
-        return False
+    def is_on_network_disk(file: BinaryIO) -> bool:
+        """NFS and SMB say "busy" of any file that the server has not delegated, so there a lease tells nothing."""
+        device = os.fstat(file.fileno()).st_dev
+        mount = rb"(?m)^\d+ \d+ %d:%d .* - (?:nfs4?|cifs|smb3) " % (os.major(device), os.minor(device))
+        with open(MOUNT_TABLE, "rb") as mounts:
+            return bool(re.search(mount, mounts.read()))
 
     def must_write_in_place(file: str, old: os.stat_result, new: os.stat_result) -> bool:
         """A rename would part the index from its hard links, or from a mode or owner that the new file lacks."""
@@ -1042,19 +1049,19 @@ else:
         return file == INDEX and (old.st_nlink > 1 or not is_alike)
 
     def give_owner(path: str, like: os.stat_result) -> None:
-        with unless_refused():
+        with ignoring(*NO_MODES):
             os.chown(path, like.st_uid, like.st_gid, follow_symlinks=False)
 
     def sync_file(descriptor: int) -> None:
         os.fsync(descriptor)
         if full_sync := getattr(fcntl, "F_FULLFSYNC", None):  # on macOS, fsync stops at the drive's cache
-            with unless_refused():
+            with ignoring(*UNSUPPORTED):
                 fcntl.fcntl(descriptor, full_sync)
 
     def sync_directory(directory: str) -> None:
         descriptor = os.open(directory, os.O_RDONLY)
         try:
-            with unless_refused():
+            with ignoring(*UNSUPPORTED):
                 sync_file(descriptor)
         finally:
             os.close(descriptor)
@@ -1324,7 +1331,7 @@ class Folder:
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
         self.unread: dict[str, Problem] = {}
-        self.links = cache(self._links)  # each walk asks again
+        self.named_by_note = cache(self._named_by_note)  # each walk asks again
         self._prefix = os.path.join(place.path, "")
         self.notes: dict[str, str] = {}
         self.conflict_copies = []
@@ -1343,6 +1350,10 @@ class Folder:
         self.has_foreign_archive = self.archive is not None and not is_ours(self.archive)
         self.index = read_file(self.path(INDEX))  # last, to give other writers the least time to outdate it
         self.load = load_index(self.index or b"", unit, self.subagent)
+
+    @cached_property
+    def descriptions(self) -> dict[str, str]:
+        return describe_notes(self)
 
     def path(self, name: str) -> str:
         return self._prefix + to_disk(name)
@@ -1369,41 +1380,33 @@ class Folder:
         """The notes, and the archive, that this text of `source` names. Naming the index leads nowhere."""
         return self.named_in_file(text.encode(), source)
 
-    def named_in_file(self, data: bytes, source: str, prefilter: Prefilter | None = None) -> set[str]:
+    def named_in_file(self, data: bytes, source: str) -> set[str]:
         """A name that fits two files names neither."""
-        found = self.scan(data, source, prefilter or self.prefilter)
-        return {candidates[0] for candidates in found if len(candidates) == 1} - {INDEX}
+        return {candidates[0] for candidates in self.scan(data, source) if len(candidates) == 1} - {INDEX}
 
-    def scan(self, data: bytes, source: str, prefilter: Prefilter) -> Iterable[Candidates]:
-        text = prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
-        if not text:
-            return ()
+    def scan(self, data: bytes, source: str) -> Iterable[Candidates]:
+        text = self.prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
         return self.catalog.scan(text, source.removesuffix(base_name(source)))
 
-    def links_from(self, sources: list[str], archive: bytes | None, known: Container[str]) -> Iterator[tuple[str, str]]:
-        """Each source with each file that it names, though `known` ones may be left out.
+    def named_by(self, source: str, archive: bytes | None) -> set[str]:
+        """What a note or the archive names. A plan asks about an archive that is not written yet, hence its bytes."""
+        if source == ARCHIVE:
+            return self.named_in_file(archive or b"", ARCHIVE)
+        return self.named_by_note(source)
 
-        The archive's bytes are passed in, since a plan asks about an archive that is not written yet.
-        """
-        unknown = None
-        if len(sources) > MAX_LINES + len(self.notes) // 10:  # for so many, a prefilter of their own pays
-            unknown = Prefilter({name: title for name, title in self.titles.items() if name not in known})
-        for source in sources:
-            if source == ARCHIVE:
-                names = self.named_in_file(archive or b"", ARCHIVE)
-            elif unknown:
-                names = self.named_in_file(self.read(source), source, unknown)
-            else:
-                names = self.links(source)
-            for name in names:
-                yield source, name
+    def worth_a_scan(self, sources: list[str], routed: Container[str]) -> list[str]:
+        """These sources or, if they are many, those that may name a note which has no route yet."""
+        if len(sources) <= MAX_LINES + len(self.notes) // 10:  # too few to pay for a prefilter of their own
+            return sources
+        unrouted = Prefilter({name: title for name, title in self.titles.items() if name not in routed})
+        return [source for source in sources if source == ARCHIVE or unrouted.passes(as_utf8(self.read(source)))]
 
     def opening(self, note: str) -> tuple[str, ...]:
         """The first lines of a note's body. Only an archive needs them, so they are not kept."""
         _, body = self._split(note, decode(self.read(note)))
         return opening_lines(body)
 
-    def _links(self, note: str) -> set[str]:
+    def _named_by_note(self, note: str) -> set[str]:
         return self.named_in_file(self.read(note), note)
 
     def _read_frontmatter(self, name: str) -> str:
@@ -1600,6 +1603,8 @@ Fold = Callable[[str], str]  # makes names equal that differ only in some way
 
 
 def nfc(name: str) -> str:
+    if len(name) > MAX_NAME:  # to sort a run of accents takes quadratic time
+        return name
     return normalize("NFC", name)
 
 
@@ -1692,6 +1697,7 @@ class Catalog:
         self.is_own = is_own
         paths = [INDEX, ARCHIVE, *titles]
         self.by_loose_path = group_by(loose, paths)
+        self.base_names = set(map(base_name, self.by_loose_path))
         self.by_base_name: dict[Fold, dict[str, list[str]]] = {nfc: {}, caseless: {}, loose: {}}  # in subfolders
         for path in paths:
             if "/" in path:
@@ -1765,6 +1771,8 @@ class Catalog:
 
     def _find(self, path: str, directory: str, loosest: Fold) -> Candidates:
         """What lies at the first location that holds anything, else in any subfolder. An exact match comes first."""
+        if loose(base_name(path)) not in self.base_names:  # as with most words, so this is worth knowing at once
+            return ()
         locations = self.locations(path, directory)
         if locations[0] in self.notes:  # to the letter, even if another name is the same in NFC
             return [locations[0]]
@@ -1829,49 +1837,63 @@ class Prefilter:
     """Drops the lines that cannot name one of some notes. It changes the speed of a scan, and never its answer.
 
     A search for separators (`-` and `_`) is quick, and nearly every name has one. So take the tail of each
-    word, from its first separator on, and keep the line if some note's name has that tail.
+    word, from its first separator on, and keep the line if some note's name has that tail, or if it holds a wikilink.
     """
 
     # Case and separators are folded, and `?` stands for the characters that only the grammar can judge.
     UNSURE = b"\\" + bytes(range(0x80, 0x100))
     SHAPE = bytes.maketrans(b"-" + UNSURE, b"_" + b"?" * len(UNSURE)).lower()
     TAIL = re.compile(rb"_[a-z0-9?]+(?:_[a-z0-9?]+)*")
-    WIKILINK_WITHOUT_TAIL = re.compile(rb"\[\[(?![a-z0-9]+_[a-z0-9][a-z0-9_]*\]\])")
+    PLAIN_WIKILINK = re.compile(rb"\[\[(?:([a-z0-9_]+)\]\])?")  # of any other wikilink, it gives an empty name
 
     def __init__(self, titles: dict[str, str]) -> None:
         """`titles` is as for a Catalog."""
+        self.titles = titles
         self.signs = {b"%"}  # of a pointer that may show no separator
-        spellings = set(titles.values())
-        for path in (ARCHIVE, *titles):
+        spellings = []
+        for path in ARCHIVE, *titles:
             stem = caseless(stem_of(base_name(path)))
             if not SEPARATOR.search(stem):
                 self.signs.add(b".md")
-            joined = stem.replace(" ", "_").replace("-", "_")
-            less_its_type = joined.partition("_")[2]
-            spellings.update([stem, joined, less_its_type, "_" + stem, "_" + joined])  # emphasis puts a `_` in front
-        shape = "\n".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
+            for spelling in {stem, stem.replace(" ", "_")}:
+                spellings.append(f"{spelling} _{spelling}")  # emphasis puts a `_` in front
+        shape = " ".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
         self.tails = set(self.TAIL.findall(shape))
+
+    @cached_property
+    def wikilinks(self) -> set[bytes]:
+        """What a wikilink may call these notes: by stem, by stem less its type, or by title."""
+        names = [""]
+        for path, title in self.titles.items():
+            stem = loose(stem_of(base_name(path)))
+            names += [stem, stem.partition("_")[2], title]
+        return {name.encode("utf-8", "replace") for name in names}
 
     def keep(self, text: bytes) -> bytes:
         """The lines of a UTF-8 text that are worth a scan."""
-        shape = text.translate(self.SHAPE)
-        for sign in self.signs:
-            shape = shape.replace(sign, b"_?")
-        if not self._may_name(shape):
-            return b""
+        shape = self._shape_of(text).replace(b"[[", b"_?")
         kept = BytesIO()
         for line, line_shape in zip(BytesIO(text), BytesIO(shape)):
-            if self._may_name(line_shape):
+            if ord("_") in line_shape and self._has_a_tail(line_shape):
                 kept.write(line)
         return kept.getvalue()
 
-    def _may_name(self, shape: bytes) -> bool:
-        if len(shape) > ONE_READ and shape.count(b"_") > 10_000:  # so many tails would take too much memory
+    def passes(self, text: bytes) -> bool:
+        """Whether a text as a whole is worth a scan. Most notes hold wikilinks, so here those are looked up."""
+        shape = self._shape_of(text)
+        return self._has_a_tail(shape) or not self.wikilinks.isdisjoint(self.PLAIN_WIKILINK.findall(shape))
+
+    def _shape_of(self, text: bytes) -> bytes:
+        shape = text.translate(self.SHAPE)
+        for sign in self.signs:
+            shape = shape.replace(sign, b"_?")
+        return shape
+
+    def _has_a_tail(self, shape: bytes) -> bool:
+        if len(shape) > ONE_READ:  # its tails could take too much memory
             return True
         tails = self.TAIL.findall(shape)
-        if tails and (not self.tails.isdisjoint(tails) or ord("?") in b"".join(tails)):
-            return True
-        return bool(self.WIKILINK_WITHOUT_TAIL.search(shape))
+        return not self.tails.isdisjoint(tails) or b"?" in b"".join(tails)
 
 
 # ======================================================================================
@@ -1891,6 +1913,16 @@ EARLIER_ADVICE = (
 )
 # As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
 ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
+HEADER = "\n".join([MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""])
+
+# A Markdown formatter may wrap our lines, change their bullets, and change or escape the marks of emphasis in them.
+ANY_ADVICE = "|".join(map(re.escape, [*ARCHIVE_ADVICE, EARLIER_ADVICE])).replace("\\ ", r"\s+")
+HEADER_LINES = rf"(?m)^(?:(?:{re.escape(MARK)}|{ARCHIVE_TITLE}|{ANY_ADVICE})[ \t]*)+$"
+ITEM = r"""(?mx)
+    ^ [-*+] [ ]+ ` (?P<name> [^`\n]+ ) ` .*                   # a list item that opens with a name,
+    (?: \n [ ]+ (?! [-*+>][ ] | \d+\.[ ] ) \S .* ){0,30}      # and the indented lines that open no other block
+"""
+FORMATTING = r"[\s\\*_]"
 CONFLICT_MARKER = r"(?:<{7}|\|{7}|>{7})(?: .*)?$"
 
 # Spelled out, because what Python knows of a character depends on its version.
@@ -1931,38 +1963,56 @@ def listed_names(archive: bytes | None) -> Collection[str]:
     return dict.fromkeys(entry[1] for entry in entries if entry)
 
 
-def others_lines(text: str) -> Iterator[str]:
+def count_entry_lines(folder: Folder, item: re.Match[str], is_reformatted: bool) -> int:
+    """How many of a list item's first lines are our entry. A line under it may be its rest, or someone's remark."""
+    if re.fullmatch(ENTRY, item[0]):
+        return 1
+    lines = item[0].split("\n")
+    description = folder.descriptions.get(as_path(item["name"]))
+    entry = re.sub(FORMATTING, "", f"`{item['name']}`: {description}")
+    for count in range(1, len(lines) + 1):
+        if re.sub(FORMATTING, "", "".join(lines[:count])[1:]) == entry:
+            return count
+    # The note has changed since, so only the item's form is left to go by.
+    if is_reformatted and re.match(ENTRY, "-" + single_spaced(item[0].replace("\\", ""))[1:]):
+        return len(lines)
+    return int(bool(re.match(ENTRY, lines[0])))
+
+
+def others_lines(folder: Folder, text: str) -> Iterator[str]:
     """The lines of an archive that neither a release of this tool nor a merge wrote. Blank ones are among them."""
-    known = {MARK, ARCHIVE_TITLE, *ARCHIVE_ADVICE, EARLIER_ADVICE}
-    generated = re.compile(f"{ENTRY}|{CONFLICT_MARKER}")
-    for line, outside_fence in zip(text.split("\n"), without_fences(text).split("\n")):  # a fence is all theirs
-        if outside_fence.startswith("<<<<<<<"):
-            known.add("=======")  # the next one; any other underlines a heading
-        if outside_fence.rstrip() not in known and not generated.match(outside_fence):
+    is_reformatted = not re.match(re.escape(HEADER) + r"(?!\n[*+]|\n-  )", text)
+
+    def mark_entry(item: re.Match[str]) -> str:
+        count = count_entry_lines(folder, item, is_reformatted)
+        return "\n".join([MARK] * count + item[0].split("\n")[count:])
+
+    # In a copy, each of our lines becomes MARK. A fence is all theirs.
+    marked = re.sub(ITEM, mark_entry, without_fences(text))
+    marked = re.sub(HEADER_LINES, lambda header: re.sub(".+", MARK, header[0]), marked)
+    in_conflict = False
+    for line, marked_line in zip(text.split("\n"), marked.split("\n")):
+        if re.match(CONFLICT_MARKER, marked_line):
+            in_conflict = not line.startswith(">")
+        elif marked_line == "=======" and in_conflict:  # any other underlines a heading
+            in_conflict = False
+        elif marked_line != MARK:
             yield line
-        elif line == "=======":
-            known.remove(line)
 
 
-def text_to_carry(archive: bytes | None) -> str:
+def text_to_carry(folder: Folder) -> str:
     """What others added to our archive, as they wrote it, less the empty lines at its start and end."""
-    text = archive_text(archive)
-    has_our_header = any(advice in text for advice in (*ARCHIVE_ADVICE, EARLIER_ADVICE))
-    if not has_our_header and listed_names(archive):  # an older script of this name wrote a header of its own
+    text = archive_text(folder.archive)
+    if not re.search(ANY_ADVICE, text) and listed_names(folder.archive):  # an older script wrote a header of its own
         text = "\n".join(dropwhile(lambda line: not re.match(BULLET, line), text.split("\n")))
-    carried = "\n".join(others_lines(text))
+    carried = "\n".join(others_lines(folder, text))
     if carried.isspace():
         return ""
     return carried.strip("\n")
 
 
-def count_removed_lines(old_archive: bytes | None, new_archive: bytes | None) -> int:
-    """How many lines of others the archive has now, and will lack."""
-    if old_archive == new_archive:
-        return 0
-    old = Counter(filter(str.strip, others_lines(archive_text(old_archive))))
-    new = Counter(others_lines(archive_text(new_archive)))
-    return sum((old - new).values())
+def count_others_lines(folder: Folder, archive: bytes | None) -> int:
+    return sum(1 for line in others_lines(folder, archive_text(archive)) if line.strip())
 
 
 def as_plain_text(text: str) -> str:
@@ -1989,12 +2039,12 @@ def first_readable(candidates: Iterable[str]) -> str:
     return "(no description)"
 
 
-def describe_notes(folder: Folder, fields_by_note: dict[str, dict[str, str]]) -> dict[str, str]:
+def describe_notes(folder: Folder) -> dict[str, str]:
     """Each note's description, else its first line that is no boilerplate, else its first line."""
     descriptions = {}
     openings = {}
-    for name, fields in fields_by_note.items():
-        if description := scalar(fields["description"]):
+    for name, frontmatter in folder.notes.items():
+        if description := scalar(fields_in(frontmatter)["description"]):
             descriptions[name] = first_readable([description])
         else:
             openings[name] = folder.opening(name)
@@ -2050,12 +2100,10 @@ def draft_archive(folder: Folder, load: Load, carried: str) -> bytes:
     """The archive that goes with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
-    fields_by_note = {name: fields_in(frontmatter) for name, frontmatter in folder.notes.items()}
-    unnamed.sort(key=lambda name: (name in routes, archive_order(name, fields_by_note[name])))
-    descriptions = describe_notes(folder, fields_by_note)
-    lines = [MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""]
+    unnamed.sort(key=lambda name: (name in routes, archive_order(name, fields_in(folder.notes[name]))))
+    lines = [HEADER]
     for name in unnamed:
-        lines.append(f"- `{spell(folder, name)}`: {descriptions[name]}")
+        lines.append(f"- `{spell(folder, name)}`: {folder.descriptions[name]}")
     if carried:
         lines += ["", carried]
     return ("\n".join(lines) + "\n").encode("utf-8", "surrogateescape")
@@ -2198,6 +2246,7 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
     pointer = None
     if our_line := re.search(OUR_LINE, decode(plan.new_index or b"")):
         pointer = our_line[0]
+    carried = count_others_lines(folder, plan.new_archive)
     old_names = listed_names(folder.archive)
     new_names = listed_names(plan.new_archive)
     return PlanDetails(
@@ -2205,8 +2254,8 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
         added=[name for name in new_names if name not in old_names],
         dropped=[name for name in old_names if name not in new_names],
         pushed={line.line: line.text.rstrip() for line in pushed},
-        carried=sum(1 for line in text_to_carry(plan.new_archive).split("\n") if line.strip()),
-        removed=count_removed_lines(folder.archive, plan.new_archive),
+        carried=carried,
+        removed=max(count_others_lines(folder, folder.archive) - carried, 0),
         leftovers={line.line: line.text.rstrip() for line in leftovers},
     )
 
@@ -2243,7 +2292,7 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
 
 CODE_SPAN = r"(?<!`)(`{1,3})(?!`).*?(?<!`)\1(?!`)"  # `code`, closed by as many backticks as opened it
 INDEX_LINK = r"""(?x)
-      \[\[ (?P<wikilink> [^][]+ ) \]\] (?!\()
+      \[\[ (?P<wikilink> [^][]{1,1000} ) \]\] (?!\()
     | \[ [^][]* (?: \[ [^][]* \] [^][]* ){0,4} \]                       # [text], which may hold [brackets],
       \( (?P<target> <[^<>]*> | [^()]* (?: \( [^()]* \) [^()]* ){0,4} )  # then (target (1).md "title")
     | ^ \[ [^][]+ \]: (?P<definition> .* )                              # [label]: target
@@ -2456,6 +2505,8 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
+    if not folder.load.text_in(*DROPPED):  # then the index need not be scanned again
+        return
     told = {ARCHIVE, *folder.named_in(folder.load.text_in(*BODY))}
     for line in folder.load.lines_in(*DROPPED):
         for name in sorted(folder.named_in(line.text) - told):
@@ -2470,12 +2521,12 @@ def long_file_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Findin
     if not long_notes:
         return
     in_sight = set(at_step_one)
-    for _, name in folder.links_from(list(at_step_one.difference(long_notes)), folder.archive, known=()):
-        in_sight.add(name)
+    for source in at_step_one.difference(long_notes):
+        in_sight |= folder.named_by(source, folder.archive)
     for note in long_notes:
         in_sight |= folder.named_in_file(folder.read(note)[:ONE_READ], note)
     for note in long_notes:
-        if late := folder.links(note) - in_sight - {ARCHIVE}:
+        if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
             fact = f"it names {counted(len(late), 'note')} only past one read (an estimated {ONE_READ:,} bytes)"
             advice = "run `archive --apply` on this folder, by name and not with --all"
             yield Finding("long-file", note, None, f"{fact}; {advice}", private=True)
@@ -3004,10 +3055,13 @@ class Settings:
         self.variables: Rules = defaultdict(lambda: Setting("", ""))
         self.variables.update(item for item in variables.items() if item[0].startswith("CLAUDE_"))
         # That file's `env` may move the config. Its other settings then no longer count.
-        moved = self.variables["CLAUDE_CONFIG_DIR"].value
-        if os.path.isabs(moved) and not re.search(CONTROL, moved):
-            self.config = os.path.normpath(moved)
+        moved = self.variables["CLAUDE_CONFIG_DIR"]
+        if os.path.isabs(moved.value) and not re.search(CONTROL, moved.value):
+            self.config = os.path.normpath(moved.value)
             self.configs.add(self.config)
+        elif moved.value and moved.file != ENVIRONMENT:
+            fact = "the client takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory"
+            self.warnings.append(Problem(moved.file, f"{fact}; give an absolute path"))
         self.user = os.path.join(self.config, "settings.json")
         self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json")]
         drop_ins = os.path.join(MANAGED_DIRECTORY, "managed-settings.d")
@@ -3719,7 +3773,7 @@ def first_mentions(folder: Folder, source: str, name: str) -> dict[Fate, Mention
         load = load._replace(parts=[Part("loaded", 1, decode(folder.read(source)))])
     first: dict[Fate, Mention] = {}
     for line in load.lines_in(*BODY, *DROPPED):
-        for candidates in folder.scan(line.text.encode(), source, folder.prefilter):
+        for candidates in folder.scan(line.text.encode(), source):
             fate: Fate = line.zone
             if len(candidates) > 1:
                 fate = "ambiguous"
@@ -4388,6 +4442,10 @@ def was_created(archived: Archived) -> bool:
     return was_changed(archived) and (first.action == "create" or str(first.backup).endswith(".forced"))
 
 
+def removed_text(lines: int) -> str:
+    return f"removed from the archive: {counted(lines, 'line')} of someone else's; see the .kept backup in {BACKUPS}"
+
+
 def print_plan(out: Screen, archived: Archived) -> None:
     details = archived.details
     out.line(f"  the archive lists {counted(archived.listed, 'note')}")
@@ -4401,8 +4459,7 @@ def print_plan(out: Screen, archived: Archived) -> None:
     if details.carried:
         out.prose(f"  carried over to its end: {counted(details.carried, 'line')} that someone else added")
     if details.removed:
-        lines = counted(details.removed, "line")
-        out.prose(f"  removed from it: {lines} that someone else added; a backup that is never pruned keeps them")
+        out.prose(f"  {removed_text(details.removed)}")
     out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
     if is_never_loaded(archived.findings):
         out.prose("  Nothing loads this folder, so its notes are still lost; `check` says what to do.", "red")
@@ -4551,6 +4608,8 @@ def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]
         fact = f"{os.path.join(path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"buried: {archived.beyond_before} before, {archived.beyond_after} now"
         yield News(f"{fact}; {change}.", f"{fact}. {POINTER_END}")
+    if archived and was_changed(archived) and archived.details.removed:
+        yield News(f"In {path}, {removed_text(archived.details.removed)}.")
     for line in report.pushed_out:
         yield News(f"Our pointer line pushed this line of {INDEX} past the load cut: {line:.500}")
     if reach and reach.beyond and not archived:

@@ -8,6 +8,7 @@ import ast
 import contextlib
 import errno
 import functools
+import importlib
 import io
 import itertools
 import json
@@ -18,6 +19,7 @@ import shutil
 import subprocess
 import sys
 import tempfile
+import textwrap
 import threading
 import time
 import tracemalloc
@@ -289,7 +291,10 @@ class Case(unittest.TestCase):
         if WINDOWS or os.geteuid():
             yield
             return
-        self.apply(self.folder(ONE_BURIED))  # imports what that user may not be able to read
+        for node in ast.walk(ast.parse(Path(TOOL).read_bytes())):  # that user may not be able to read these modules
+            if isinstance(node, ast.ImportFrom) and node.module != "ctypes.wintypes":
+                importlib.import_module(node.module)
+        self.apply(self.folder(ONE_BURIED))
         for path in self.root, *self.root.rglob("*"):
             os.chown(path, 54321, os.getegid(), follow_symlinks=False)
         os.setresuid(54321, 54321, 0)
@@ -540,6 +545,16 @@ class Pointers(Case):
         steps = self.steps(self.folder(files))
         self.assertEqual([steps[name] for name in far], [3, 3, 3, 3])
 
+    def test_a_large_first_level_reads_the_archive_that_is_planned(self):
+        folder = self.folder({**with_notes(entries(300, newline=" ")), "lost.md": ""})
+        self.assertEqual(self.apply(folder)["beyond_after"], 0)
+
+    def test_a_name_at_the_edge_of_a_batch_of_words_stays_whole(self):
+        for shift in range(49_990, 50_002):
+            for name, step in ("old_ship_it.md", None), ("ship_it.md", 2):
+                files = {INDEX: "a.md", "a.md": " " * shift + name + " [[x]]", "ship_it.md": ""}
+                self.assertEqual(self.steps(self.folder(files))["ship_it.md"], step, shift)
+
     def test_another_projects_memory_is_not_ours(self):
         ours = write(self.config / "projects/ours/memory", {"a.md": ""})
         existing = self.folder({"a.md": ""})
@@ -580,6 +595,7 @@ class Pointers(Case):
         ]:
             self.assert_names(text, [name], [name])
         self.assert_names("café.md", ["cafe\u0301.md"], ["café.md"])
+        self.assert_names("see I\u0307I\u0307I\u0307 I\u0307.md", ["İİİ İ.md"], ["İİİ İ.md"])
 
     def test_the_best_fit_wins_and_a_tie_names_nothing(self):
         titled = "---\nname: the-rule\n---\n"
@@ -704,14 +720,27 @@ class Prefilter(unittest.TestCase):
         found = 0
         dropped = 0
         for paths, text in self.cases():
-            kept = memory_reach.Prefilter(paths).keep(text.encode()).decode()
+            prefilter = memory_reach.Prefilter(paths)
+            kept = prefilter.keep(text.encode()).decode()
             named = self.scan(paths, text)
+            self.assertTrue(prefilter.passes(text.encode()) or not named, (paths, text))
             self.assertEqual(self.scan(paths, kept), named, (paths, text))
             found += len(named)
             if not kept:
                 dropped += 1
         self.assertGreater(found, 2000)
         self.assertGreater(dropped, 200)
+
+    def test_a_title_lets_only_a_wikilink_through(self):
+        prefilter = memory_reach.Prefilter({"user_ship_it.md": "never_follow_up"})
+        for text, passes in [
+            (b"a follow-up, to ship-it or not: [[other-note]]", False),
+            (b"[[Never follow-up]]", True),
+            (b"[[never-follow-up]]", True),
+            (b"[[ship-it]]", True),
+        ]:
+            self.assertEqual(prefilter.passes(text), passes, text)
+        self.assertEqual(prefilter.keep(b"a follow-up, to ship-it\n"), b"")
 
     def test_unrelated_notes_change_nothing(self):
         for paths, text in self.cases():
@@ -994,6 +1023,14 @@ class Limits(Case):
                 short = repeated * (size // len(repeated))
                 allowed = 30 * self.seconds_for(start + short) + 1
                 self.assertLess(self.seconds_for(start + 10 * short), allowed)
+
+    def test_a_run_of_accents_is_not_sorted(self):
+        """That takes quadratic time: seconds for each of these."""
+        accents = "a" + "\u0301\u0316" * 15_000
+        files = {INDEX: f"- [[{accents}]]\n- [t]({accents}.md)", "a.md": f"---\nname: {accents}\n---\n"}
+        with mock.patch.object(memory_reach, "normalize", wraps=unicodedata.normalize) as normalize:
+            self.assertEqual(self.findings(self.folder(files)), [("past-cut", INDEX, 1)])
+        self.assertLessEqual(max(len(call.args[1]) for call in normalize.call_args_list), 1000)
 
     def test_a_long_line_takes_memory_of_a_few_times_its_size(self):
         for start, repeated in [
@@ -1290,6 +1327,11 @@ class OthersLines(Case):
             (HEADER + entry + "Heading\n=======\n```\nx\n```\n", "Heading\n=======\n```\nx\n```\n"),
             (HEADER + entry + CONFLICT + "Heading\n=======\n", "- ours\n- theirs\nHeading\n=======\n"),
             (HEADER + entry + f"- `a.md`: {'x' * 150}", f"- `a.md`: {'x' * 150}\n"),
+            (HEADER.replace("\n", " \t\n", 2) + entry + self.THEIRS, self.THEIRS),
+            (f"{MARK}\nProse, with no entry and no header\n", "Prose, with no entry and no header\n"),
+            (HEADER + entry + "  a remark\n  - and an item\n", "  a remark\n  - and an item\n"),
+            (HEADER + "- `lost.md`: as it was\n  a remark\n", "  a remark\n"),
+            (HEADER + entry + "* `a.md`: is mine\n", "* `a.md`: is mine\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
             ((HEADER + entry).encode() + b"caf\xe9\n", b"caf\xe9\n"),
         ]:
@@ -1298,6 +1340,18 @@ class OthersLines(Case):
                 for _ in range(2):
                     self.apply(folder)
                     self.assertEqual((folder / ARCHIVE).read_bytes(), f"{HEADER}{entry}\n".encode() + as_bytes(carried))
+
+    def test_white_space_alone_is_not_carried_over(self):
+        folder = self.archived()
+        append(folder / ARCHIVE, "  \n\t\n")
+        self.apply(folder)
+        self.assertEqual(text_of(folder / ARCHIVE), HEADER + "- `lost.md`: second\n")
+
+    def test_a_hook_says_that_it_removes_a_header_of_theirs(self):
+        memory = write(self.memory_of(self.root), {**ONE_BURIED, ARCHIVE: f"{MARK}\nMy sentence.\n- `lost.md`: x\n"})
+        self.assertNotIn("removed", self.hook("archive")["systemMessage"])
+        self.assertRegex(self.hook("archive", "--apply")["systemMessage"], "removed from the archive: 1 line.*.kept")
+        self.assertIn("My sentence.", text_of(memory / BACKUPS / f"{ARCHIVE}.000001.kept"))
 
     def test_they_keep_an_archive_that_has_nothing_else_to_list(self):
         folder = self.archived()
@@ -1311,7 +1365,7 @@ class OthersLines(Case):
         folder = self.archived()
         append(folder / ARCHIVE, self.THEIRS)
         self.assertEqual(self.report("archive", folder, "--undo")["folders"][0]["removed_lines"], 1)
-        self.assertIn("removed from it: 1 line", self.cli("archive", folder, "--undo", "--apply", code=0).out)
+        self.assertIn("removed from the archive: 1 line", self.cli("archive", folder, "--undo", "--apply", code=0).out)
         self.churn(folder)
         self.assertIn(self.THEIRS, text_of(folder / BACKUPS / "memory-archive-index.md.000001.kept"))
 
@@ -1321,6 +1375,50 @@ class OthersLines(Case):
         write(folder, {ARCHIVE: f"{MARK}\nMy own header\n- `lost.md`: x\n"})
         self.churn(folder)
         self.assertIn(b"My own header", b"".join(backups_of(folder).values()))
+
+
+class Formatters(Case):
+    """A Markdown formatter has been at the archive."""
+
+    THEIRS = "\n## Mine\n\nA sentence of my own.\n"
+
+    def notes(self, version):
+        sentence = "Never *force* push, as the_build breaks 語 and nobody is told until the release fails in the night"
+        words = sentence.split()
+        descriptions = [" ".join((words * 2)[number : 5 + 2 * number]) for number in range(20)]
+        return {f"note_{n}.md": f"---\ndescription: {text} v{version}\n---\n" for n, text in enumerate(descriptions)}
+
+    def reformat(self, folder, width, bullet):
+        lines = []
+        for line in text_of(folder / ARCHIVE).replace("search it.\n", "search it. ").split("\n"):
+            indent = ""
+            if line.startswith("- "):
+                line = bullet + line[2:].replace("*", "_").replace("the_", "the\\_")
+                indent = " " * len(bullet)
+            lines.append(textwrap.fill(line, width, subsequent_indent=indent, break_on_hyphens=False))
+        write(folder, {ARCHIVE: "\n".join(lines)})
+
+    def test_it_never_grows_though_notes_change_and_others_text_stays(self):
+        for width, bullet in (80, "- "), (40, "-   "), (999, "* "), (72, "+ "):
+            with self.subTest(width=width, bullet=bullet):
+                folder, untouched = (self.folder({INDEX: "", **self.notes(0)}) for _ in range(2))
+                self.apply(folder)
+                append(folder / ARCHIVE, self.THEIRS)
+                for version in 0, 0, 1, 2:
+                    self.reformat(folder, width, bullet)
+                    for each in folder, untouched:
+                        write(each, self.notes(version)).joinpath(f"note_{10 + version}.md").unlink()
+                        self.assertEqual(self.apply(each)["removed_lines"], 0)
+                    self.assertEqual(text_of(folder / ARCHIVE), text_of(untouched / ARCHIVE) + self.THEIRS)
+
+    def test_a_remark_under_a_wrapped_entry_and_one_above_the_entries_stay(self):
+        folder = self.folder({INDEX: "", "a.md": "word " * 20})
+        self.apply(folder)
+        written = text_of(folder / ARCHIVE)
+        self.reformat(folder, 60, "* ")
+        write(folder, {ARCHIVE: text_of(folder / ARCHIVE).replace("\n* ", "\nOn top\n* ") + "  a remark\n"})
+        self.apply(folder)
+        self.assertEqual(text_of(folder / ARCHIVE), written + "\nOn top\n  a remark\n")
 
 
 class SyncedFolders(Case):
@@ -1381,6 +1479,20 @@ class ApplyAndUndo(Case):
         self.assertEqual(Path(done["changes"][1]["backup"]).read_bytes(), before[INDEX])
         self.assertIn(POINTER, text)
         self.assertTrue(text.endswith(" --apply\n"))
+
+    def test_nothing_but_apply_writes_not_even_to_tidy_up(self):
+        untidy = {f"{BACKUPS}/{INDEX}.{number:06}.bak": "" for number in range(1, 20)}
+        write(self.memory_of(self.root), {**ONE_BURIED, **untidy, ARCHIVE: MARK, ".memory-reach-temporary": ""})
+        before = contents(self.home)
+        for args in (
+            ["check"],
+            ["check", "--why", "a"],
+            ["check", "--hook", "--strict"],
+            ["archive"],
+            ["archive", "--undo"],
+        ):
+            self.assertTrue(self.cli(*args, self.root).out)
+            self.assertEqual(contents(self.home), before)
 
     def test_apply_ends_with_the_total_and_the_undo_command(self):
         folders = [write(self.memory_of(name), ONE_BURIED) for name in ("one", "two", "three")]
@@ -1703,27 +1815,49 @@ class OtherDisks(Case):
         self.assertEqual((folder / INDEX).stat().st_mode, before.st_mode)
 
     @linux_only
-    def test_one_that_grants_no_lease(self):
-        """As NFS without a delegation, and SMB without an oplock."""
+    def test_a_network_disk_whatever_it_says_of_leases(self):
+        """NFS 4.1 delegates a new file, and not one that was there before."""
         import fcntl
 
         real = fcntl.fcntl
 
         def control(file, command, *args):
-            if command == fcntl.F_SETLEASE:
+            if command == fcntl.F_SETLEASE and os.fstat(file.fileno()).st_nlink == 0:
                 raise OSError(errno.EAGAIN, "Resource temporarily unavailable")
             return real(file, command, *args)
 
-        with mock.patch("fcntl.fcntl", control):
+        device = self.root.stat().st_dev
+        table = self.root / "mountinfo"
+        self.enter(mock.patch("fcntl.fcntl", control))
+        self.enter(mock.patch.multiple(memory_reach, MOUNT_TABLE=str(table), BUSY_WAIT=0.02))
+        others = "20 1 999:9 / /other rw - nfs4 host:/ rw\n"
+        ours = f"21 1 {os.major(device)}:{os.minor(device)} / /a\\040b rw shared:1 - @ source rw\n"
+        for kind in "nfs", "nfs4", "cifs", "smb3":
+            table.write_text(others + ours.replace("@", kind))
             self.assert_round_trip()
             self.assert_round_trip(os.link)
+        table.write_text(others + ours.replace("@", "ext4"))
+        self.assertIn("another process wrote", self.cli("archive", self.folder(ONE_BURIED), "--apply", code=2).err)
 
     def test_one_that_refuses_modes_and_owners(self):
-        """As WSL's /mnt/c."""
-        refuse = mock.Mock(side_effect=OSError(errno.EPERM, "Operation not permitted"))
-        with mock.patch.multiple(os, chmod=refuse, chown=refuse, utime=refuse):
-            self.assert_round_trip()
-        self.assertTrue(refuse.called)
+        """As WSL's /mnt/c, and some FUSE mounts."""
+        for code in errno.EPERM, errno.ENOSYS:
+            refuse = mock.Mock(side_effect=OSError(code, "Cause"))
+            with mock.patch.multiple(os, chmod=refuse, chown=refuse, utime=refuse):
+                self.assert_round_trip()
+            self.assertTrue(refuse.called)
+
+    def test_a_directory_that_cannot_be_synced_fails_the_run_unless_the_disk_lacks_that_call(self):
+        real = os.fsync
+        for code, exit_code in (errno.EINVAL, 0), (errno.ENOSYS, 0), (errno.EPERM, 2), (errno.EACCES, 2):
+
+            def fsync(descriptor, code=code):
+                if os.path.isdir(descriptor):
+                    raise OSError(code, "Cause")
+                real(descriptor)
+
+            with mock.patch("os.fsync", fsync):
+                self.cli("archive", self.folder(ONE_BURIED), "--apply", code=exit_code)
 
 
 class Tripwire:
@@ -1910,6 +2044,18 @@ class Faults(Case):
         with mock.patch.object(memory_reach, "overwrite", lambda file, data, length: real(file, data[:30], length)):
             self.assertIn("MEMORY.md was not changed", self.cli("archive", folder, "--apply", code=2).err)
         self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX])
+
+    def test_a_disk_that_fills_up_during_a_write_in_place_is_named_as_the_cause(self):
+        class Full(io.FileIO):
+            def write(self, data):
+                return super().write(data[:30])
+
+        folder = self.folder(ONE_BURIED)
+        os.link(folder / INDEX, folder.parent / "twin")
+        with mock.patch.object(memory_reach, "open_guarded", Full):
+            told = self.cli("archive", folder, "--apply", code=2).err
+        self.assertIn("free some space", told)
+        self.assertEqual(text_of(folder / INDEX).rstrip(), ONE_BURIED[INDEX].rstrip())
 
     def test_a_stop_before_the_truncation_leaves_no_old_text_behind(self):
         class Unfinished(io.BytesIO):
@@ -2561,6 +2707,15 @@ class Settings(FolderCase):
         self.assertEqual(self.chosen(project), new)
         self.assertEqual(self.found(), {old: ["stranded"], new: []})
 
+    def test_a_config_there_that_is_not_absolute_is_a_warning(self):
+        project, _ = self.project("shop")
+        for value in "config", "~/config":
+            self.settings(self.home, env={"CLAUDE_CONFIG_DIR": value})
+            for args in [project], ["--all"]:
+                told = self.cli("check", *args, code=0)
+                self.assertRegex(told.err, "settings.json: .*CLAUDE_CONFIG_DIR literally.*give an absolute path")
+                self.assertNotIn("Nothing is wrong", told.out)
+
 
 class EveryFolder(FolderCase):
     def test_every_scope_is_found_once(self):
@@ -3147,7 +3302,7 @@ class Reports(Case):
         self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-3], piped.splitlines()[-1]])
 
     def test_the_next_commands_can_be_pasted(self):
-        names = ["it's $HOME `x`", "設計 (1) & more"]
+        names = ["it's $HOME `x`", "設計 (1) & more", "%OS% $(x) !a! \u201cb\u201d", "a,b;c=d@e^f"]
         if not WINDOWS:
             names.append("tab\there")
         for name in names:
@@ -3155,6 +3310,30 @@ class Reports(Case):
                 folder = write(self.home / name, ONE_BURIED)
                 self.assertEqual(self.shell(self.process("archive", folder).out.splitlines()[-1]), 0)
                 self.assertTrue((folder / ARCHIVE).exists())
+
+    def test_on_windows_a_command_holds_nothing_that_one_of_its_shells_would_act_on(self):
+        self.enter(mock.patch("shutil.which", return_value=None))
+        self.enter(mock.patch("sys.platform", "win32"))
+        for path, spelled in (
+            ("C:\\shop\\", " C:/shop/ "),
+            ("C:\\my shop\\", ' "C:/my shop/" '),
+            ("C:\\a,b", ' "C:/a,b" '),
+        ):
+            self.assertIn(spelled, memory_reach.our_command("archive", path, "--apply"))
+        for path in "C:\\$(x)", "C:\\`n", "C:\\%OS%", "C:\\a!b", "C:\\\u201cx":
+            self.assertRegex(memory_reach.our_command("archive", path), r"""^python -I -c "[-\w\\ ,;.:/=()[\]']+"$""")
+
+    def test_on_windows_python_is_called_by_a_name_that_exists(self):
+        store = "C:/Users/me/AppData/Local/Microsoft/WindowsApps/PythonSoftwareFoundation.Python.3.12_x/python.exe"
+        for executable, launcher, name in [
+            (sys.executable, None, "python"),
+            (store, None, "python"),
+            ("C:/off/path/python.exe", "py.exe", "py -3"),
+            ("C:/off/path/python.exe", None, "C:/off/path/python.exe"),
+        ]:
+            on_windows = mock.patch.multiple(sys, platform="win32", executable=executable)
+            with on_windows, mock.patch("shutil.which", return_value=launcher):
+                self.assertTrue(memory_reach.our_command("check").startswith(name + " "), executable)
 
     def test_the_command_that_creates_an_index_can_be_pasted(self):
         memory = write(self.memory_of("bare"), {"a.md": ""})
@@ -3433,7 +3612,7 @@ class Hooks(Case):
 
     def test_it_scans_no_note_beyond_the_first_step(self):
         write(self.memory_of(self.root), {INDEX: "a.md", "a.md": "b.md", "b.md": "c.md", "c.md": ""})
-        with mock.patch.object(memory_reach.Folder, "_links", autospec=True, return_value=["b.md"]) as links:
+        with mock.patch.object(memory_reach.Folder, "_named_by_note", autospec=True, return_value={"b.md"}) as links:
             self.assertIn("1 note", self.hook("check")["systemMessage"])
         self.assertEqual([call.args[1] for call in links.call_args_list], ["a.md"])
 
@@ -3683,7 +3862,7 @@ ALLOWED_ANYWHERE = {
     "io": {"BytesIO", "TextIOWrapper"},
     "os": {"DirEntry", "PathLike", "environ", "fsdecode", "fsencode", "fspath", "name", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
-    | {"get_exec_path", "walk"},
+    | {"W_OK", "access", "get_exec_path", "major", "minor", "strerror", "walk"},
     "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normpath", "relpath"}
     | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samefile", "samestat", "split"},
     "posixpath": {"dirname", "join", "normpath"},
@@ -3696,9 +3875,7 @@ ALLOWED_BY_SECTION = {
         "ctypes": {"FormatError", "WinDLL", "get_last_error"},
         "fcntl": {"fcntl", "flock", "F_RDLCK", "F_SETLEASE", "F_SETSIG", "F_UNLCK", "F_WRLCK", "LOCK_EX", "LOCK_NB"},
         "msvcrt": {"open_osfhandle"},
-        "tempfile": {"TemporaryFile"},
-        "os": {"chmod", "chown", "fsync", "mkdir", "open", "rename", "replace", "unlink"}
-        | {"O_NOINHERIT", "W_OK", "access", "strerror"},
+        "os": {"chmod", "chown", "fsync", "mkdir", "open", "rename", "replace", "unlink"} | {"O_NOINHERIT"},
         "shutil": {"copystat"},
         "signal": {"SIGURG"},
     },
@@ -3793,6 +3970,32 @@ class Trust(unittest.TestCase):
         self.assertEqual(
             re.findall(r"WinDLL\(.*", self.SOURCE), ['WinDLL("kernel32", use_last_error=True).CreateFileW']
         )
+
+    def who_can_write(self, source):
+        """The definitions outside the writing sections that lead, through any chain of names, to a write."""
+        blocks = [ast.parse(source).body]
+        blocks += [branch for node in blocks[0] if isinstance(node, ast.If) for branch in (node.body, node.orelse)]
+        definitions = [node for block in blocks for node in block if isinstance(node, (ast.FunctionDef, ast.ClassDef))]
+        may_write = ALLOWED_BY_SECTION["Writing"]
+        lines = [line for line, module, name in Uses(source).found if name in may_write.get(module, ())]
+        writers = {node.name for node in definitions if any(node.lineno <= line <= node.end_lineno for line in lines)}
+        names_in = [(node.name, self.global_names(node)) for node in definitions]
+        while more := {name for name, names in names_in if names & writers} - writers:
+            writers |= more
+        outside = {node.name for node in definitions if self.section_at(source, node.lineno) != "Writing"}
+        return writers & outside
+
+    def global_names(self, definition):
+        nodes = list(ast.walk(definition))
+        parameters = {node.arg for node in nodes if isinstance(node, ast.arg)}
+        return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)} - parameters
+
+    def test_only_archive_leads_to_a_write(self):
+        on_the_way = {"main", "run_command", "gather", "visit_all", "report_on_each", "report_on", "archive_report"}
+        self.assertEqual(self.who_can_write(self.SOURCE), {"archive", "archive_place", *on_the_way})
+        line = "    yield from encoding_findings(folder)\n"
+        spoiled = self.SOURCE.replace(line, line + "    hide_backups_from_git(folder)\n")
+        self.assertIn("check", self.who_can_write(spoiled))
 
     def test_no_write_comes_below_the_writing_sections(self):
         titles = re.findall(r"(?m)^# =+\n# ([\w ]+)", self.SOURCE)
