@@ -61,9 +61,10 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
+from glob import glob
 from io import BytesIO, TextIOWrapper
 from itertools import dropwhile, filterfalse, islice
-from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar, get_args
+from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
 from unicodedata import normalize
 
 __all__ = [
@@ -95,8 +96,8 @@ MIB = 1024 * 1024
 MAX_LINES = 200  # the client loads this many lines of the index,
 MAX_SIZE = 25_000  # and this many UTF-16 units, documented as bytes,
 MAX_INDEX = 4 * MIB  # and nothing at all of a project's index that is larger than this
-NEAR_CUT = 0.9  # the share of either limit at which to warn
-ROOMY = 0.7  # the share of both limits that advice gives as the aim
+NEAR_LINES = 180  # at 90% of either limit we warn
+NEAR_SIZE = 22_500
 REACH = 2  # a note more steps away than this is buried
 ONE_READ = 60_000  # bytes; an estimate of the 25,000 tokens that one Read call returns
 
@@ -131,6 +132,7 @@ NOTE_TYPES = ("feedback", "project", "reference", "user")
 
 
 T = TypeVar("T")
+Json = dict[str, Any]
 Unit = Literal["bytes", "chars"]
 OTHER_UNIT: dict[Unit, Unit] = {"bytes": "chars", "chars": "bytes"}
 Action = Literal["create", "update", "remove"]
@@ -344,7 +346,6 @@ def audit_folder(folder: Folder) -> Audit:
     in_reach = {name: route.via for name, route in notes.items() if route and route.steps <= REACH}
     buried = [name for name in notes if name not in in_reach]
     by_source = Counter(in_reach.values())
-    at_step_one = {name for name, route in routes.items() if route.steps == 1}
     return Audit(
         path=folder.place.path,
         project=folder.place.project,
@@ -362,7 +363,7 @@ def audit_folder(folder: Folder) -> Audit:
         notes=notes,
         buried=buried,
         named_past_cut=frozenset(buried) & folder.named_in(folder.load.text_in("past-cut")),
-        findings=list(all_findings(folder, at_step_one)),
+        findings=list(all_findings(folder)),
         other_unit=reach_by_other_unit(folder),
         unread=list(folder.unread.values()),
     )
@@ -456,7 +457,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     """One pointer line in the index, and an archive that lists each note which that index will not name."""
     index = IndexText(folder.index or b"")
     new_index = index.without_pointer
-    named = folder.named_in(load_index(new_index, unit, folder.subagent).loaded)
+    named = folder.named_in(folder.load_of(new_index, unit).loaded)
     carried = text_to_carry(folder)
     would_be_empty = folder.notes.keys() <= named and not carried
     user_links_to_it = ARCHIVE in named
@@ -467,7 +468,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
         return Plan(new_index, None)
     if index.our_line or not user_links_to_it:
         new_index = place_pointer(folder, index)
-    new_archive = draft_archive(folder, load_index(new_index, unit, folder.subagent), carried)
+    new_archive = draft_archive(folder, folder.load_of(new_index, unit), carried)
     if (folder.archive or b"").replace(b"\r\n", b"\n") == new_archive:  # git's autocrlf changes line ends
         return Plan(new_index, folder.archive)
     return Plan(new_index, new_archive)
@@ -856,10 +857,9 @@ def list_backups(folder: Folder, file: str) -> list[Backup]:
     directory = folder.path(BACKUPS)
     if file_type(directory) != stat.S_IFDIR:
         return []
-    kinds = "|".join(get_args(BackupKind))
     backups = []
     for name in os.listdir(directory):
-        if match := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.({kinds})", name):
+        if match := re.fullmatch(rf"{re.escape(file)}\.([0-9]+)\.([a-z]+)", name):
             backups.append(Backup(int(match[1]), match[2], os.path.join(directory, name)))
     return sorted(backups)
 
@@ -1331,7 +1331,8 @@ class Folder:
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
         self.unread: dict[str, Problem] = {}
-        self.named_by_note = cache(self._named_by_note)  # each walk asks again
+        self.named_in = cache(self._named_in)  # each walk asks these two again
+        self.named_by_note = cache(self._named_by_note)
         self._prefix = os.path.join(place.path, "")
         self.notes: dict[str, str] = {}
         self.conflict_copies = []
@@ -1349,7 +1350,8 @@ class Folder:
             self.archive = read_file(self.path(ARCHIVE))
         self.has_foreign_archive = self.archive is not None and not is_ours(self.archive)
         self.index = read_file(self.path(INDEX))  # last, to give other writers the least time to outdate it
-        self.load = load_index(self.index or b"", unit, self.subagent)
+        self.load = self.load_of(self.index, unit)
+        self.at_step_one = self.named_in(self.load.loaded)
 
     @cached_property
     def descriptions(self) -> dict[str, str]:
@@ -1357,6 +1359,9 @@ class Folder:
 
     def path(self, name: str) -> str:
         return self._prefix + to_disk(name)
+
+    def load_of(self, index: bytes | None, unit: Unit) -> Load:
+        return load_index(index or b"", unit, self.subagent)
 
     def reach(self) -> Reach:
         """With the index and the archive as they were read."""
@@ -1376,7 +1381,7 @@ class Folder:
             return b""
         return data
 
-    def named_in(self, text: str, source: str = INDEX) -> set[str]:
+    def _named_in(self, text: str, source: str = INDEX) -> set[str]:
         """The notes, and the archive, that this text of `source` names. Naming the index leads nowhere."""
         return self.named_in_file(text.encode(), source)
 
@@ -1436,8 +1441,7 @@ class Folder:
             return True
         if written.startswith("../"):
             return False
-        we_have_a_slug = any(parent_name(os.path.dirname(path)) == "projects" for path in self.spellings)
-        if we_have_a_slug and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
+        if any(map(has_a_slug, self.spellings)) and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
             return False
         if written.startswith("//") or "\\" in written:  # on Windows, a look at such a path would ask another machine
             return True
@@ -2225,7 +2229,7 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
     """The index with the pointer where it loads, and where it neither hides a line nor uncovers one."""
     dropped = dropped_words(index.without_pointer)
     for placed in index.placements():
-        load = load_index(placed, "bytes", folder.subagent)
+        load = folder.load_of(placed, "bytes")
         if load.is_too_large:
             raise ReachError(f"no pointer would load, as {INDEX} would be over {MAX_INDEX // MIB} MiB; shorten it")
         keeps_meaning = folder.subagent or dropped_words(placed) == dropped
@@ -2261,7 +2265,7 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
 
 
 def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
-    new_load = load_index(plan.new_index or b"", folder.unit, folder.subagent)
+    new_load = folder.load_of(plan.new_index, folder.unit)
     before = folder.reach()
     after = before
     outcomes = []
@@ -2406,6 +2410,12 @@ def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> I
 # ======================================================================================
 
 
+SHORTENING_ADVICE = (
+    "keep the standing rules here, and move other detail and old entries into notes. "
+    f"Required to pass: under {NEAR_LINES} lines and {NEAR_SIZE:,} bytes. "
+    "Optional, for room to grow: 140 lines and 17,500 bytes. "
+    "After the last edit, run `archive --apply`, which lists any note that the index no longer names"
+)
 # Where the command that brings a folder over leaves its index. `mv` adds memory/ if the subfolder exists already.
 BROUGHT_OVER_INDEX = re.compile(r"(?:from-[^/]*/(?:memory/)?)+MEMORY\.md")
 
@@ -2430,13 +2440,13 @@ def merge_conflict_line(index: bytes) -> int | None:
     return None
 
 
-def all_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]:
+def all_findings(folder: Folder) -> Iterator[Finding]:
     yield from blocking_findings(folder)
     yield from encoding_findings(folder)
     yield from cut_findings(folder)
     yield from hidden_findings(folder)
     yield from link_findings(folder)
-    yield from long_file_findings(folder, at_step_one)
+    yield from long_file_findings(folder)
     for name, size in folder.sizes.items():
         if size > MAX_SCAN:
             message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
@@ -2445,7 +2455,7 @@ def all_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]:
         message = "a sync-conflict copy, not counted as a note; merge it into the original and delete it"
         yield Finding("conflict-copy", name, None, message, private=True)
     if folder.index is not None and is_ours(folder.archive) and not folder.unread:
-        yield from archive_findings(folder, at_step_one)
+        yield from archive_findings(folder)
 
 
 def blocking_findings(folder: Folder) -> Iterator[Finding]:
@@ -2481,27 +2491,18 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
     load = folder.load
     unit = folder.unit
     size = load.size.size_in(unit)
-    advice = (
-        "keep the standing rules here, and move other detail and old entries into notes. "
-        f"Required to pass: under {NEAR_CUT * MAX_LINES:.0f} lines and {NEAR_CUT * MAX_SIZE:,.0f} {unit}. "
-        f"Optional, for room to grow: {ROOMY * MAX_LINES:.0f} lines and {ROOMY * MAX_SIZE:,.0f} {unit}. "
-        "After the last edit, run `archive --apply`, which lists any note that the index no longer names"
-    )
     if load.size.lines_past_cut:
         fact = f"from here on, {lines_past_cut_text(folder.reach())}"
         if load.is_too_large:
-            fact += f", as the file is over {MAX_INDEX // MIB} MiB, comments and frontmatter included"
+            fact += ", as the file is over 4 MiB, comments and frontmatter included"
         elif size > MAX_SIZE:
-            from heapq import nlargest
-
-            longest = nlargest(3, load.lines_in(*BODY), key=lambda line: size_of(line.text, unit, "utf-8"))
-            sizes = [f"{line.line} ({size_of(line.text, unit, 'utf-8'):,} {unit})" for line in longest]
-            fact += f"; longest lines: {', '.join(sizes)}"
+            sizes = Counter({line.line: size_of(line.text, unit, "utf-8") for line in load.lines_in(*BODY)})
+            fact += "; longest lines: " + ", ".join(f"{line} ({size:,} {unit})" for line, size in sizes.most_common(3))
         first_lost = next(part.line for part in load.parts if part.zone == "past-cut")
-        yield Finding("past-cut", INDEX, first_lost, f"{fact}; {advice}")
-    elif load.size.lines >= NEAR_CUT * MAX_LINES or size >= NEAR_CUT * MAX_SIZE:
+        yield Finding("past-cut", INDEX, first_lost, f"{fact}; {SHORTENING_ADVICE}")
+    elif load.size.lines >= NEAR_LINES or size >= NEAR_SIZE:
         room = f"{counted(MAX_LINES - load.size.lines, 'line')} and {MAX_SIZE - size:,} {unit}"
-        yield Finding("near-cut", INDEX, None, f"all of it still loads, with room for only {room} more; {advice}")
+        yield Finding("near-cut", INDEX, None, f"all of it still loads, with room for {room} more; {SHORTENING_ADVICE}")
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
@@ -2515,13 +2516,13 @@ def hidden_findings(folder: Folder) -> Iterator[Finding]:
             yield Finding("hidden-entry", INDEX, line.line, message, private=True)
 
 
-def long_file_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]:
+def long_file_findings(folder: Folder) -> Iterator[Finding]:
     """The notes that bring another within reach only by what one read of them does not show."""
-    long_notes = [name for name, size in folder.sizes.items() if size > ONE_READ and name in at_step_one]
+    long_notes = [name for name, size in folder.sizes.items() if size > ONE_READ and name in folder.at_step_one]
     if not long_notes:
         return
-    in_sight = set(at_step_one)
-    for source in at_step_one.difference(long_notes):
+    in_sight = set(folder.at_step_one)
+    for source in folder.at_step_one.difference(long_notes):
         in_sight |= folder.named_by(source, folder.archive)
     for note in long_notes:
         in_sight |= folder.named_in_file(folder.read(note)[:ONE_READ], note)
@@ -2532,12 +2533,12 @@ def long_file_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Findin
             yield Finding("long-file", note, None, f"{fact}; {advice}", private=True)
 
 
-def archive_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]:
+def archive_findings(folder: Folder) -> Iterator[Finding]:
     units: set[Unit] = {folder.unit, "bytes"}  # an archive made by the cautious default is good for either
     advice = "run `archive --apply`"
     try:
         plans = [plan_archive(folder, unit) for unit in units]
-        if ARCHIVE in at_step_one and Plan(folder.index, folder.archive) in plans:
+        if ARCHIVE in folder.at_step_one and Plan(folder.index, folder.archive) in plans:
             return
     except ReachError as refusal:
         advice = str(refusal)
@@ -2547,7 +2548,7 @@ def archive_findings(folder: Folder, at_step_one: set[str]) -> Iterator[Finding]
 def reach_by_other_unit(folder: Folder) -> Reach | None:
     if folder.load.size.bytes == folder.load.size.chars:  # then both cut alike, and no second load is needed
         return None
-    other = load_index(folder.index or b"", OTHER_UNIT[folder.unit], folder.subagent)
+    other = folder.load_of(folder.index, OTHER_UNIT[folder.unit])
     if other.loaded == folder.load.loaded:
         return None
     return folder.reach_with(other, folder.archive)
@@ -2934,11 +2935,6 @@ def every_slug_of(path: str) -> tuple[str, ...]:
     return tuple({comparable(slug_of(form)) for form in unicode_forms(path)})
 
 
-def slug_naming(folder: str) -> str:
-    """The slug that a default folder is named after. By several reports, older clients kept `_` and other letters."""
-    return comparable(slug_of(from_disk(parent_name(folder))))
-
-
 def names_by_slug(directory: str) -> dict[str, list[str]]:
     names = defaultdict(list)
     with suppress(FileNotFoundError):  # a drive that this machine lacks
@@ -3001,7 +2997,6 @@ TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
 DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
 PROJECT_NAME = "CLAUDE_CODE_PROJECT_DIR_NAME"
-ENVIRONMENT = "the environment"  # where a variable comes from, if from no settings file
 OUTSIDE_PROJECTS = os.sep  # a start at which only the user's and the managed settings hold
 YES = ("1", "true", "yes", "on")
 NO = ("0", "false", "no", "off")
@@ -3047,40 +3042,32 @@ class Settings:
     def __init__(self) -> None:
         self.warnings: list[Problem] = []
         self._read = cache(self._read_file)
-        self.rules = cache(self._rules)
         self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
         self.configs = {self.config}
-        variables = {name: Setting(value, ENVIRONMENT) for name, value in os.environ.items()}
-        variables.update(self._read(os.path.join(self.config, "settings.json")))
+        users = self._read(os.path.join(self.config, "settings.json"))
         self.variables: Rules = defaultdict(lambda: Setting("", ""))
-        self.variables.update(item for item in variables.items() if item[0].startswith("CLAUDE_"))
+        for name in "CLAUDE_CONFIG_DIR", DISABLE_MEMORY, DISABLE_INSTRUCTIONS:
+            self.variables[name] = users.get(name, Setting(os.environ.get(name, ""), "the environment"))
         # That file's `env` may move the config. Its other settings then no longer count.
         moved = self.variables["CLAUDE_CONFIG_DIR"]
         if os.path.isabs(moved.value) and not re.search(CONTROL, moved.value):
             self.config = os.path.normpath(moved.value)
             self.configs.add(self.config)
-        elif moved.value and moved.file != ENVIRONMENT:
+        elif moved.value and "CLAUDE_CONFIG_DIR" in users:
             fact = "the client takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory"
             self.warnings.append(Problem(moved.file, f"{fact}; give an absolute path"))
         self.user = os.path.join(self.config, "settings.json")
-        self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json")]
-        drop_ins = os.path.join(MANAGED_DIRECTORY, "managed-settings.d")
-        with suppress(OSError):
-            for name in sorted(os.listdir(drop_ins)):
-                if name.endswith(".json") and not name.startswith("."):
-                    self.managed.append(os.path.join(drop_ins, name))
+        drop_ins = glob(os.path.join(MANAGED_DIRECTORY, "managed-settings.d", "*.json"))
+        self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json"), *sorted(drop_ins)]
 
-    def files(self, start: str) -> list[str]:
-        """Those that hold for a conversation that starts in this directory, the weakest first."""
+    def rules(self, start: str) -> Rules:
+        """Those for a conversation that starts in this directory."""
         project = locate_project(start)
-        own = [os.path.join(project.start, ".claude", name) for name in ("settings.json", "settings.local.json")]
+        files = [os.path.join(project.start, ".claude", name) for name in ("settings.json", "settings.local.json")]
         if shares_local_settings(project.root):
-            own.append(os.path.join(project.root, ".claude", "settings.local.json"))
-        return [self.user, *own, *self.managed]
-
-    def _rules(self, start: str) -> Rules:
+            files.append(os.path.join(project.root, ".claude", "settings.local.json"))
         rules = self.variables.copy()
-        for file in self.files(start):
+        for file in self.user, *files, *self.managed:  # the weakest first
             rules.update(self._read(file))
         return rules
 
@@ -3144,6 +3131,7 @@ def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
 
 DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
 PROJECT_MARKS = (".git", ".claude")
+ONE_FOLDER = "to have one folder, set autoMemoryDirectory in settings.local.json or, if that is done, merge the two"
 SHARING_ADVICE = (
     "A folder that a container or another machine still uses should stay where it is: "
     "share it, by setting autoMemoryDirectory to it in the project's .claude/settings.local.json."
@@ -3168,7 +3156,7 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
         if start:
             directory = absolute(os.fspath(start))
         if everywhere:
-            return sorted(Finder(directory).everything.values(), key=os.fspath)
+            return sorted(Survey(directory).places.values(), key=os.fspath)
         place = Finder(directory).current(directory)
         if holds_memory(place.path):
             return [place]
@@ -3237,6 +3225,10 @@ def holds_memory(path: str) -> bool:
         return True
 
 
+def has_a_slug(folder: str) -> bool:
+    return parent_name(os.path.dirname(folder)) == "projects"
+
+
 def looks_like_memory(path: str) -> bool:
     """Whether a directory without an index is a memory folder that has lost it, and not a project's."""
     if holds_any(path, ARCHIVE, BACKUPS):
@@ -3262,31 +3254,18 @@ def distinct(places: Iterable[Place]) -> dict[str, Place]:
     return {key: min(same, key=lambda it: (it.project is None, len(it.findings))) for key, same in mentions.items()}
 
 
-class Verdict(NamedTuple):
-    """A folder and, if its project is known to have left it for another, that one."""
-
-    place: Place
-    used_instead: str | None = None
-
-
 class Finder:
-    """Knows where the client keeps memory on this machine. `here` is the current directory, unless it is deleted.
-
-    `used_from` alone says which folder the client uses. `in_use` asks it about every project, once and only if needed.
-    """
+    """Knows where the client keeps memory on this machine. `here` is the current directory, unless it is deleted."""
 
     def __init__(self, here: str | None) -> None:
         self.here = here
         self.settings = Settings()
         self.projects = os.path.join(self.settings.config, "projects")
-        self.identify = cache(self._identify)
-        self._unsearchable: set[str] = set()
-        self._directories_with = cache(partial(directories_with, names_in=cache(names_by_slug)))
-
-    # Which folder is used from a directory
+        self.unsearchable: list[str] = []
+        self.survey = cache(partial(Survey, here))  # made once, and only if it is needed
 
     def used_from(self, start: str) -> Place:
-        """The folder that a conversation uses if it starts in this directory. It need not exist."""
+        """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
         root = locate_project(start).root
         rules = self.settings.rules(start)
         folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
@@ -3296,7 +3275,7 @@ class Finder:
         """The environment may name the current project. A settings file may not, but its `env` reaches hooks too."""
         name = os.environ.get(PROJECT_NAME, "")
         is_valid = re.fullmatch(r"(?a)[-\w]{1,64}", name) and rules["CLAUDE_CONFIG_DIR"].value
-        is_from_settings = rules[PROJECT_NAME].value == name and rules[PROJECT_NAME].file != ENVIRONMENT
+        is_from_settings = rules[PROJECT_NAME].value == name
         if is_valid and not is_from_settings and self.here and locate_project(self.here).root == root:
             return os.path.join(self.projects, name, "memory")
         return None
@@ -3306,21 +3285,14 @@ class Finder:
         if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
             roots += [path for path in upwards(os.path.abspath(start)) if os.path.realpath(path) == root]
         slugs = [slug_of(form) for path in roots for form in unicode_forms(path)]
-        if len(slugs[0]) <= MAX_SLUG:
-            folders = [os.path.join(self.projects, slug, "memory") for slug in slugs]
-            return next(filter(holds_memory, folders), folders[0])
-        prefixes = tuple(os.path.join(self.projects, slug[:MAX_SLUG] + "-") for slug in slugs)
-        folders = [folder for folder in self.default_folders if folder.startswith(prefixes)]
-        if len(folders) > 1:
-            raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
-        return next(iter(folders), os.path.join(prefixes[0] + UNKNOWN_HASH, "memory"))
-
-    def used_from_each(self, starts: Iterable[str]) -> Iterator[Place]:
-        for start in starts:
-            with suppress(ReachError):  # a long path that fits two folders
-                yield self.used_from(start)
-
-    # Which folder a person means
+        folders = [os.path.join(self.projects, slug, "memory") for slug in slugs]
+        if len(slugs[0]) > MAX_SLUG:
+            cut_slug = os.path.join(self.projects, slugs[0][:MAX_SLUG] + "-")
+            folders = [folder for folder in self.default_folders if folder.startswith(cut_slug)]
+            if len(folders) > 1:
+                raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
+            folders.append(os.path.join(cut_slug + UNKNOWN_HASH, "memory"))
+        return next(filter(holds_memory, folders), folders[0])
 
     def current(self, directory: str | None) -> Place:
         """A project's folder: the one used from this directory or, if that has no index, from its top."""
@@ -3333,15 +3305,16 @@ class Finder:
     def named(self, path: str) -> Place:
         """The folder that a person means by an absolute path: that folder, an index's, or a project's."""
         if os.path.basename(path) == INDEX and not os.path.isdir(path):
-            return self.identify(os.path.dirname(path)).place
-        if holds_any(path, INDEX):
+            path = os.path.dirname(path)
+        elif holds_any(path, INDEX):
             self._require_one_meaning(path)
-        with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
-            if stands_for_its_memory(path):
-                place = self.current(path)
-                if holds_memory(place.path):
-                    return place
-        return self.identify(path).place
+        else:
+            with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
+                if stands_for_its_memory(path) and holds_memory(self.current(path).path):
+                    return self.current(path)
+        if has_a_slug(path) and (surveyed := self.survey().places.get(identity(path))):
+            return surveyed._replace(path=path, discovered=False)
+        return Place(path)
 
     def _require_one_meaning(self, path: str) -> None:
         """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
@@ -3354,7 +3327,7 @@ class Finder:
         if is_marked and not holds_memory(memory):  # it may have been left behind
             strays = strays_of(self, path, sparing=True)
             memory = next((stray.path for stray in strays if stray.guessed_from != SAME_PARENT), memory)
-        if holds_memory(memory) and not same_place(memory, path) and identity(path) not in self.everything:
+        if holds_memory(memory) and not same_place(memory, path) and identity(path) not in self.survey().places:
             own = os.path.join(path, INDEX)
             raise ReachError(f"this project has a {INDEX} of its own; give {memory} for its memory, or {own} for that")
 
@@ -3366,99 +3339,27 @@ class Finder:
                     return argument
         return os.path.join(place.path, INDEX)
 
-    def warnings(self, directories: Iterable[str]) -> list[Problem]:
-        """What is amiss in the settings of these projects and of the machine. Other projects are no concern."""
-        files = set(self.settings.files(OUTSIDE_PROJECTS))
-        warnings = []
-        for directory in {locate_project(directory).root: directory for directory in directories}.values():
-            starts = possible_starts(directory)
-            files.update(*map(self.settings.files, starts))
-            folders = [place.path for place in self.used_from_each(starts)]
-            for other in folders:
-                if not same_place(other, folders[0]) and holds_memory(other):
-                    message = (
-                        f"conversations that start elsewhere in this project use {other}; to have one folder, set "
-                        "autoMemoryDirectory in settings.local.json or, if that is done, merge the two yourself"
-                    )
-                    warnings.append(Problem(folders[0], message))
-        return [warning for warning in self.settings.warnings if warning.path in files] + warnings
-
-    # The survey of the machine
+    def split_memory(self, directory: str) -> Iterator[Problem]:
+        """A warning, if it depends on where a conversation starts which of a project's notes it gets."""
+        with suppress(ReachError):  # that is reported already
+            own, *others = (self.used_from(start).path for start in possible_starts(directory))
+            for other in others:
+                if not same_place(other, own) and holds_memory(other):
+                    yield Problem(own, f"conversations that start elsewhere in this project use {other}; {ONE_FOLDER}")
 
     @cached_property
     def default_folders(self) -> dict[str, str]:
-        """Where each project's folder is unless a setting moves it, with its slug. It need not exist."""
-        parents = [os.path.join(config, "projects") for config in sorted(self.settings.configs)]
-        folders = [os.path.join(path, "memory") for parent in parents for path in self._subdirectories(parent)]
-        return {folder: slug_naming(folder) for folder in folders}
+        """Where each project's folder is unless a setting moves it, and its slug. It need not exist.
 
-    @cached_property
-    def starts(self) -> list[str]:
-        """Each directory in which a conversation may start, as far as the slugs tell."""
-        directories = [self.here or OUTSIDE_PROJECTS]
-        for slug in self.default_folders.values():
-            directories += self._directories_with(slug)[0]
-        return [start for directory in directories for start in possible_starts(directory)]
+        By several reports older clients kept `_` and other letters, so the slug rule is applied to each name again.
+        """
+        slugs = {}
+        for config in sorted(self.settings.configs):
+            for path in self.subdirectories(os.path.join(config, "projects")):
+                slugs[os.path.join(path, "memory")] = comparable(slug_of(from_disk(os.path.basename(path))))
+        return slugs
 
-    @cached_property
-    def in_use(self) -> dict[str, Place]:
-        """The folders that conversations use, by identity."""
-        places = distinct(self.used_from_each(self.starts))
-        rules = self.settings.rules(OUTSIDE_PROJECTS)
-        if shared := rules[MOVED].value:  # by every project, so it is no single one's
-            place = places.get(identity(shared), Place(shared, None, switched_off(rules)))
-            places[identity(shared)] = place._replace(project=None)
-        return places
-
-    @cached_property
-    def everything(self) -> dict[str, Place]:
-        """Every folder that is not empty, by identity."""
-        places = [*self.in_use.values(), *self._subagents(self.settings.config, None)]
-        places += [self.identify(folder).place for folder in self.default_folders]
-        for start in self.starts:
-            places += self._subagents(os.path.join(start, ".claude"), start)
-        found = [place for place in places if holds_memory(place.path)]
-        found += map(Place, self._unsearchable)  # reading them will say what is wrong
-        return distinct(place._replace(discovered=True) for place in found)
-
-    def _identify(self, folder: str) -> Verdict:
-        """Who uses a default folder, or why nobody does. In doubt, there is no finding."""
-        name = parent_name(folder)
-        defaults = [os.path.join(config, "projects", name, "memory") for config in self.settings.configs]
-        if not any(same_place(folder, default) for default in defaults):
-            return Verdict(Place(folder))
-        if used := self.in_use.get(identity(folder)):
-            return Verdict(used._replace(path=folder))
-        matches, certain = self._directories_with(slug_naming(folder))
-        if matches and certain:
-            return self._left_behind(Place(folder, matches[0]))
-        if matches:
-            return Verdict(Place(folder, matches[0]))
-        findings: tuple[Finding, ...] = ()
-        if certain and re.fullmatch(r"[-\w]+", from_disk(name)):  # any other name was never a slug
-            findings = (NO_PROJECT,)
-        rules = self.settings.rules(OUTSIDE_PROJECTS)
-        if rules[MOVED].value:
-            return self._left_behind(Place(folder, None, findings))
-        return Verdict(Place(folder, None, findings + switched_off(rules)))
-
-    def _left_behind(self, place: Place) -> Verdict:
-        start = place.project or OUTSIDE_PROJECTS
-        used = self.used_from(start).path
-        moved = self.settings.rules(start)[MOVED]
-        cause = f"conversations in {start} use"
-        if moved.value:
-            cause = f"{moved.file} points the client at"
-        finding = stranded(f"{cause} {used} instead; `check` gives the command that brings these notes there")
-        return Verdict(place._replace(findings=place.findings + finding), used)
-
-    def _subagents(self, claude_directory: str, project: str | None) -> Iterator[Place]:
-        findings = switched_off(self.settings.rules(project or OUTSIDE_PROJECTS), subagent=True)
-        for scope in AGENT_SCOPES:
-            for path in self._subdirectories(os.path.join(claude_directory, scope)):
-                yield Place(path, project, findings)
-
-    def _subdirectories(self, parent: str) -> list[str]:
+    def subdirectories(self, parent: str) -> list[str]:
         """Dangling symlinks are among them."""
         try:
             paths = [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
@@ -3466,13 +3367,13 @@ class Finder:
             is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError)) and not dangling_link(parent)
             # A project that we may not even enter, such as another user's, is no error of ours.
             if not is_absent and (os.path.lexists(parent) or parent == self.projects):
-                self._unsearchable.add(parent)
+                self.unsearchable.append(parent)
             return []
         return [path for path in paths if os.path.isdir(path) or not os.path.exists(path)]
 
 
 # ======================================================================================
-# The client's ways, part 5: memory that a project left behind
+# The client's ways, part 5: the survey of the machine, and memory that a project left behind
 # ======================================================================================
 
 
@@ -3481,22 +3382,75 @@ class Stray(NamedTuple):
 
     path: str
     destination: str
-    paired_with: str | None = None  # a project, if only the person or a guess ties the folder to it
-    guessed_from: str | None = None  # how its name is like that project's
-    notes: int = 0  # this and the time of its last write are there to help judge a guess
+    project: str
+    is_paired: bool = False  # by the person, and nothing else says that the two belong together
+    guessed_from: str | None = None  # how its name is like the project's
+    notes: int = 0  # this and the time of its last write help to judge a guess
     written: float = 0
+
+
+class Survey:
+    """Every memory folder on the machine that is not empty, and the strays that are known. Both are by identity."""
+
+    def __init__(self, here: str | None) -> None:
+        self.finder = Finder(here)  # of its own, so that a run on one project is not warned of another's settings
+        self.strays: dict[str, Stray] = {}
+        names_in = cache(names_by_slug)  # most slugs start alike
+        walks = {folder: directories_with(slug, names_in) for folder, slug in self.finder.default_folders.items()}
+        directories = [here or OUTSIDE_PROJECTS]
+        for matches, _ in walks.values():
+            directories += matches
+        places = list(self._subagents(self.finder.settings.config, None))
+        for directory in directories:
+            places += self._used_in(directory)
+        in_use = distinct(places)
+        for folder, (matches, certain) in walks.items():
+            if identity(folder) not in in_use and holds_memory(folder):
+                places.append(self._add_unused(folder, matches, certain))
+        found = [place for place in places if holds_memory(place.path)]
+        found += map(Place, self.finder.unsearchable)  # reading them will say what is wrong
+        self.places = distinct(place._replace(discovered=True) for place in found)
+
+    def _used_in(self, directory: str) -> Iterator[Place]:
+        """The folders that conversations and subagents use, wherever in this project they start."""
+        for start in possible_starts(directory):
+            yield from self._subagents(os.path.join(start, ".claude"), start)
+            with suppress(ReachError):  # a long path that fits two folders
+                place = self.finder.used_from(start)
+                if place.path == self.finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value:
+                    place = place._replace(project=None)  # every project shares it
+                yield place
+
+    def _subagents(self, claude_directory: str, project: str | None) -> Iterator[Place]:
+        for scope in AGENT_SCOPES:
+            for path in self.finder.subdirectories(os.path.join(claude_directory, scope)):
+                rules = self.finder.settings.rules(project or OUTSIDE_PROJECTS)
+                yield Place(path, project, switched_off(rules, subagent=True))
+
+    def _add_unused(self, folder: str, matches: list[str], certain: bool) -> Place:
+        """Say why no project uses a folder, and record where it belongs if that is known. In doubt, say nothing."""
+        project = next(iter(matches), None)
+        if project and not certain:
+            return Place(folder, project)
+        findings: tuple[Finding, ...] = ()
+        if certain and not project and re.fullmatch(r"[-\w]+", from_disk(parent_name(folder))):  # or else it is no slug
+            findings = (NO_PROJECT,)
+        start = project or OUTSIDE_PROJECTS
+        used = self.finder.used_from(start)
+        cause = f"conversations in {project} use"
+        moved = self.finder.settings.rules(start)[MOVED]
+        if moved.value:
+            cause = f"{moved.file} points the client at"
+        elif not project:
+            return Place(folder, None, findings + used.findings)
+        self.strays[identity(folder)] = Stray(folder, used.path, str(used.project))
+        findings += stranded(f"{cause} {used.path} instead; `check` gives the command that brings these notes there")
+        return Place(folder, project, findings)
 
 
 SAME_NAME = "its slug ends like this project's name"
 SAME_PARENT = "its slug starts like this project's parent directory"
 CLUES = (None, SAME_NAME, SAME_PARENT)  # the surest first
-
-
-def last_written(folder: str) -> float:
-    """When a folder's index was, or 0 if that is not known."""
-    with suppress(OSError):
-        return max(os.stat(os.path.join(folder, INDEX)).st_mtime, 0)
-    return 0
 
 
 def predates(root: str, moment: float) -> bool:
@@ -3508,9 +3462,9 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
     """The folders that a project is known to have left behind, or may have. A hook must be `sparing`."""
     own = finder.current(directory).path
     has_memory = holds_memory(own)
-    project = locate_project(directory)
-    parent, name = os.path.split(project.root)
-    own_slugs = every_slug_of(project.checkout) + every_slug_of(project.root)
+    _, checkout, root = locate_project(directory)
+    parent, name = os.path.split(root)
+    own_slugs = every_slug_of(checkout) + every_slug_of(root)
     name_slugs = tuple(slug for slug in every_slug_of(os.sep + name) if slug.strip("-"))
     parent_slugs = every_slug_of(os.path.join(parent, ""))
     for folder, slug in finder.default_folders.items():
@@ -3519,30 +3473,17 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
             clue = SAME_NAME
         elif slug.startswith(parent_slugs) and not has_memory:
             clue = SAME_PARENT
-        if sparing and not clue and not slug.startswith(own_slugs):
-            continue  # so that most hooks look at no other project
-        place, used_instead = finder.identify(folder)
-        if not place.findings or same_place(folder, own) or not holds_memory(folder):
+        is_related = clue or slug.startswith(own_slugs)
+        if (sparing and not is_related) or same_place(folder, own):  # so most hooks need no survey
             continue
-        if used_instead and place.project and locate_project(place.project).root == project.root:
-            yield Stray(folder, used_instead)
-        elif clue and NO_PROJECT in place.findings:
-            written = last_written(folder)
-            if clue == SAME_NAME or not sparing or predates(project.root, written):
-                yield Stray(folder, own, directory, clue, len(list_folder(folder, {})), written)
-
-
-def paired_stray(finder: Finder, old: str, project: str) -> Stray | None:
-    """What `check OLD_FOLDER PROJECT` says, if those are a folder without a project and a project's directory."""
-    folder = finder.named(old)
-    if NO_PROJECT not in folder.findings:
-        return None
-    is_memory = holds_any(project, INDEX) or looks_like_memory(project)
-    is_project = os.path.isdir(project) and (holds_any(project, *PROJECT_MARKS) or not is_memory)
-    destination = finder.current(project).path
-    if is_project and identity(project) not in finder.everything and not same_place(folder.path, destination):
-        return Stray(folder.path, destination, project)
-    return None
+        known = finder.survey().strays.get(identity(folder))
+        if known and known.project == root:
+            yield known
+        elif clue and NO_PROJECT in finder.survey().places.get(identity(folder), Place(folder)).findings:
+            with suppress(*FAILURES):
+                written = os.stat(next(filter(os.path.exists, [os.path.join(folder, INDEX)]), folder)).st_mtime
+                if clue == SAME_NAME or not sparing or predates(root, written):
+                    yield Stray(folder, own, root, False, clue, len(list_folder(folder, {})), written)
 
 
 # ======================================================================================
@@ -3632,7 +3573,7 @@ def listing_rows(values: list[Any]) -> list[Any]:
 
 def count_directories(memories: Iterable[str]) -> int:
     """Build the tree of directories, and count each as it is added."""
-    top: dict[str, Any] = {}
+    top: Json = {}
     count = 0
     for path in memories:
         directory = top
@@ -4029,13 +3970,6 @@ def archive_command(options: Options, run: Run, folders: Iterable[str], *flags: 
     return command_on(options, ["archive", *(run.arguments[folder] for folder in folders)], *flags)
 
 
-def create_index_command(folder: str) -> str:
-    path = os.path.join(folder, INDEX)
-    if sys.platform == "win32":  # no `echo` means the same in cmd and in PowerShell
-        return python_command(f"open({python_literal(path)}, 'a').close()")
-    return f"touch {quoted(path)}"
-
-
 def holds_symlink(folder: str) -> bool:
     """Whether a folder is a symlink, lies in one or holds one. A move would break a relative one, or part its users."""
     paths = [os.path.dirname(folder), folder]
@@ -4330,12 +4264,10 @@ def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
 
 def stray_text(stray: Stray) -> str:
     if stray.guessed_from:
-        day = "no index"
-        if stray.written:
-            day = time.strftime("index written %Y-%m-%d", time.localtime(stray.written))
-        folder = f"{stray.path} ({counted(stray.notes, 'note')}, {day})"
+        day = time.strftime("%Y-%m-%d", time.localtime(max(stray.written, 0)))
+        folder = f"{stray.path} ({counted(stray.notes, 'note')}, last written {day})"
         return f"{folder} may be this project's old folder. That is a guess: {stray.guessed_from}."
-    if stray.paired_with:
+    if stray.is_paired:
         return f"If {stray.path} is that project's old folder, it belongs in {stray.destination}."
     return f"Nothing loads the memory in {stray.path}. It belongs in {stray.destination}."
 
@@ -4364,7 +4296,7 @@ def print_strays(out: Screen, strays: Sequence[Stray]) -> None:
             print_way_over(out, stray)
     for guess in guesses[: out.show]:
         out.prose(stray_text(guess), "yellow")
-        out.step("If it is, this says how to bring it over:", our_command("check", guess.path, str(guess.paired_with)))
+        out.step("If it is, this says how to bring it over:", our_command("check", guess.path, guess.project))
     if len(guesses) > out.show:
         out.line(f"... and {len(guesses) - out.show} more guessed (--show N)")
     if strays:
@@ -4387,13 +4319,8 @@ def print_request(out: Screen, options: Options, run: Run, audit: Audit) -> None
 
 def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: Sequence[Audit]) -> None:
     """`troubled` has the worst last."""
-    without_index = [audit for audit in troubled if not audit.has_index]
-    if without_index:
-        advice = f"{counted(len(without_index), 'folder')} must first get an index, for example:"
-        out.step(advice, create_index_command(without_index[-1].path))
-    # No archive helps a folder that nothing loads, unless all that it lacks is an index.
-    helped = [audit for audit in troubled if not audit.has_index or not is_never_loaded(audit.findings)]
-    if with_buried := [audit.path for audit in helped if audit.buried]:
+    # No archive helps a folder that nothing loads.
+    if with_buried := [audit.path for audit in troubled if audit.buried and not is_never_loaded(audit.findings)]:
         advice = "To bring the buried notes back, start with a preview, which writes nothing:"
         out.step(advice, archive_command(options, run, with_buried))
     with_findings = [audit for audit in troubled if audit.has_index and audit.findings]
@@ -4489,22 +4416,13 @@ def print_archived(out: Screen, archived: Archived) -> None:
 def print_archive_totals(out: Screen, run: Run, folders: Sequence[Archived]) -> None:
     for pointer in {archived.details.pointer for archived in filter(has_work, folders)} - {None}:
         out.line(f"The pointer line: {pointer}")
-    # A folder that nothing loads has nothing in reach, and after a failure nothing is known.
-    counting = [archived for archived in folders if archived.after and not is_never_loaded(archived.findings)]
-    before = sum(archived.beyond_before for archived in counting)
-    after = sum(archived.beyond_after or 0 for archived in counting)
     if len(run.reports) > 1:
         idle = sum(1 for archived in folders if not has_work(archived))
         out.line(f"Total: {len(run.reports)} folders, {idle} with nothing to do", "bold")
-        outcome = f"Buried: {before} before, {after} after"
-        if others := len(run.reports) - len(counting):
-            outcome += f", not counting {counted(others, 'folder')} that failed or that nothing loads"
-        out.prose(outcome, "bold")
-    if any(map(was_changed, counting)):
-        if after < before:
-            out.line(f"Brought back {counted(before - after, 'note')}.", "bold")
-        elif after > before:
-            out.line(f"Undone: {counted(after - before, 'note')} buried again.", "bold")
+        counting = [archived for archived in folders if archived.after and not is_never_loaded(archived.findings)]
+        before = sum(archived.beyond_before for archived in counting)
+        after = sum(archived.beyond_after or 0 for archived in counting)
+        out.prose(f"Buried: {before} before, {after} after, in the {len(counting)} that load and did not fail", "bold")
     if too_long := [archived.after for archived in folders if archived.after and archived.after.lines_past_cut]:
         text = lines_past_cut_text(Reach(*map(sum, zip(*too_long))))
         out.prose(f"In {counted(len(too_long), 'folder')}, {text}. `check` says what to do.", "yellow")
@@ -4537,13 +4455,13 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
 # Programs read this JSON. Its keys, named tuples' fields among them, may be added to but never changed.
 
 
-def fields_of(record: Any, *names: str) -> dict[str, Any]:
+def fields_of(record: Any, *names: str) -> Json:
     return {name: getattr(record, name) for name in names}
 
 
-def audit_json(audit: Audit) -> dict[str, Any]:
+def audit_json(audit: Audit) -> Json:
     no_route = {"steps": None, "via": None}
-    entry: dict[str, Any] = {
+    entry: Json = {
         "path": audit.path,
         "kind": "project",
         "project": audit.project,
@@ -4558,7 +4476,7 @@ def audit_json(audit: Audit) -> dict[str, Any]:
     return entry
 
 
-def archived_json(archived: Archived) -> dict[str, Any]:
+def archived_json(archived: Archived) -> Json:
     entry = fields_of(archived, "path", "listed", "beyond_before", "beyond_after")
     entry["changes"] = [fields_of(outcome, "file", "backup", "state", "changed") for outcome in archived.changes]
     entry["lines_past_cut"] = archived.after and archived.after.lines_past_cut
@@ -4567,11 +4485,11 @@ def archived_json(archived: Archived) -> dict[str, Any]:
     return entry
 
 
-def run_json(run: Run) -> dict[str, Any]:
+def run_json(run: Run) -> Json:
     errors = [error._asdict() for error in run.unread + run.errors]
-    whole: dict[str, Any] = {"schema": SCHEMA, "errors": errors, "folders": []}
+    whole: Json = {"schema": SCHEMA, "errors": errors, "folders": []}
     for report in run.reports:
-        extras: dict[str, Any] = {}
+        extras: Json = {}
         if report.prefixes:
             extras["prefixes"] = [match._asdict() for match in report.prefixes]
         if why := report.why:
@@ -4631,7 +4549,7 @@ def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]
             yield News(f"{path}: {finding.code}: {finding.message}")
 
 
-def hook_json(options: Options, run: Run) -> dict[str, Any]:
+def hook_json(options: Options, run: Run) -> Json:
     """Empty if there is nothing to say."""
     news = [item for report in run.reports for item in news_of_folder(options, run, report)]
     for stray in run.strays[:MOST_STRAYS]:
@@ -4640,7 +4558,7 @@ def hook_json(options: Options, run: Run) -> dict[str, Any]:
         news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
     news += [News(problem_text(problem)) for problem in [*run.errors, *run.warnings]]
     news = list(dict.fromkeys(news))
-    whole: dict[str, Any] = {}
+    whole: Json = {}
     if news:
         whole["systemMessage"] = "\n".join(f"memory-reach: {visible(item.for_person)}" for item in news)
     if context := "\n".join(visible(item.for_agent) for item in news if item.for_agent):
@@ -4735,7 +4653,6 @@ def parse_options(argv: Sequence[str]) -> Options:
 
 HOOK_WAIT = 1.0  # seconds to wait for the event on stdin
 MAX_EVENT = 16 * MIB
-PROGRESS_DELAY = 1.0  # seconds
 
 
 def read_event() -> bytes:
@@ -4819,18 +4736,11 @@ def archive_report(place: Place, options: Options, only_if_buried: bool) -> Repo
 
 
 def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report]:
-    started = time.monotonic()
-    progress = ""
-    for number, place in enumerate(places, 1):
-        if time.monotonic() - started > PROGRESS_DELAY and Screen(sys.stderr).is_terminal:
-            progress = f"reading folder {number} of {len(places)}"
-            print(progress, end="\r", file=sys.stderr, flush=True)
+    for place in places:
         report = report_on(place, options)
         yield report
         if options.hook and options.command == "archive" and not report.reach:  # it tells how things stand even so
             yield report_on(place, options._replace(command="check"))
-    if progress:
-        print(" " * len(progress), end="\r", file=sys.stderr, flush=True)
 
 
 def places_meant(finder: Finder, argument: str, options: Options) -> list[Place]:
@@ -4841,10 +4751,10 @@ def places_meant(finder: Finder, argument: str, options: Options) -> list[Place]
             return []
         return [place]
     if options.all:
-        if not (finder.everything or options.hook or options.folders):
+        if not (finder.survey().places or options.hook or options.folders):
             searched = f"under {finder.projects}, nor for any subagent, nor where settings lead"
             raise ReachError(f"no memory folder found {searched}; name one, or set CLAUDE_CONFIG_DIR")
-        return sorted(finder.everything.values(), key=os.fspath)
+        return sorted(finder.survey().places.values(), key=os.fspath)
     place = finder.current(finder.here)
     if holds_memory(place.path):
         return [place]
@@ -4863,22 +4773,28 @@ def projects_meant(finder: Finder, options: Options) -> Iterator[str]:
                 yield absolute(argument)
 
 
-def find_strays(finder: Finder, places: Iterable[Place], projects: Iterable[str], options: Options) -> list[Stray]:
+def paired_stray(finder: Finder, old: Place, project: str) -> list[Stray]:
+    """What `check OLD_FOLDER PROJECT` says, if those are a folder without a project and a project's directory."""
+    is_project = stands_for_its_memory(project) or holds_any(project, *PROJECT_MARKS)
+    if NO_PROJECT in old.findings and is_project and identity(project) not in finder.survey().places:
+        return [Stray(old.path, finder.current(project).path, project, is_paired=True)]
+    return []
+
+
+def find_strays(finder: Finder, places: list[Place], projects: list[str], options: Options) -> list[Stray]:
     """The stranded folders among these and the strays of these projects, the surest and then the newest first."""
     strays = []
     with suppress(*FAILURES):
-        for place in places:
-            if place.findings and (used_instead := finder.identify(place.path).used_instead):
-                strays.append(Stray(place.path, used_instead))
-        is_pair = len(options.folders) == 2 and not options.all
-        if is_pair and (paired := paired_stray(finder, *map(absolute, options.folders))):
-            strays = [paired]
-        else:
+        if places and len(options.folders) == 2 and not options.all:
+            strays = paired_stray(finder, places[0], absolute(options.folders[1]))
+        if not strays:
+            known = (finder.survey().strays.get(identity(place.path)) for place in places if place.findings)
+            strays += filter(None, known)
             for project in projects:
                 strays += strays_of(finder, project, sparing=options.hook)
     # Until the client has made a long path's folder, its name is not known.
     strays = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
-    strays = [stray for stray in strays if os.path.isdir(stray.path) and (stray.notes or not stray.guessed_from)]
+    strays = [stray for stray in strays if stray.notes or not stray.guessed_from]
     return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
@@ -4900,7 +4816,10 @@ def visit_all(options: Options) -> Run:
     places = list(distinct(places).values())
     reports += report_on_each(places, options)
     projects = list(projects_meant(finder, options))
-    warnings = finder.warnings([place.project for place in places if place.project] + projects)
+    warnings: list[Problem] = []
+    for project in projects or [place.project for place in places if place.project]:
+        warnings += finder.split_memory(project)
+    warnings += finder.settings.warnings
     strays = []
     if options.hook or options.command == "check":
         strays = find_strays(finder, places, projects, options)
@@ -4912,10 +4831,10 @@ def visit_all(options: Options) -> Run:
 
 
 def gather(options: Options) -> Run:
-    if not options.baseline:
-        return visit_all(options)
     run = Run([], {})
     try:
+        if not options.baseline:
+            return visit_all(options)
         baseline = read_baseline(options.baseline)
         run = visit_all(options)
         now = {os.path.realpath(audit.path): snapshot("folder", audit.notes, audit.buried) for audit in run.audits}
@@ -4926,7 +4845,7 @@ def gather(options: Options) -> Run:
             baseline = dict(zip(now, baseline.values()))
         return run._replace(drifts=list(compare(baseline, now)))
     except FAILURES as failure:
-        return run._replace(reports=[*run.reports, failure_report(options.baseline, failure)])
+        return run._replace(reports=[*run.reports, failure_report(options.baseline or "", failure)])
 
 
 def exit_code(options: Options, run: Run) -> int:
@@ -4943,7 +4862,7 @@ def exit_code(options: Options, run: Run) -> int:
     return 0
 
 
-def print_json(out: Screen, whole: dict[str, Any]) -> None:
+def print_json(out: Screen, whole: Json) -> None:
     if whole:
         import json
 

@@ -887,7 +887,7 @@ class Findings(Case):
             ({INDEX: "- [t](gone.md)"}, "dead-link", "unlink it and keep the text"),
             ({INDEX: too_wide}, "past-cut", "longest lines: 7 (1,099 bytes), 1"),
             ({INDEX: "x\n" + " " * 4 * 2**20}, "past-cut", "the file is over 4 MiB"),
-            ({INDEX: filler(190)}, "near-cut", "all of it still loads, with room for only 10 lines and 23,291 bytes"),
+            ({INDEX: filler(190)}, "near-cut", "all of it still loads, with room for 10 lines and 23,291 bytes"),
         ]:
             with self.subTest(words):
                 self.assertIn(words, self.message(code, self.folder(files)))
@@ -1499,10 +1499,12 @@ class ApplyAndUndo(Case):
         told = self.cli("archive", folders[0], "--apply", code=0).out
         backup = folders[0] / BACKUPS / "MEMORY.md.000001.bak"
         self.assertIn(f"  confirmed: update {folders[0] / INDEX}\n    backup: {backup}\n", told)
-        self.assertRegex(told, r"Brought back 1 note.\nTo undo it:\n.* archive \S*one.memory\S? --undo --apply\n\Z")
+        self.assertRegex(
+            told, r"buried: 1 before, 0 after\n(?s:.*)\nTo undo it:\n.* archive \S*one.memory\S? --undo --apply\n\Z"
+        )
         told = self.cli("archive", "--all", "--apply", code=0).out
-        self.assertRegex(told, r"Brought back 2 notes.\n.*\n.* archive \S*three\S* \S*two\S* --undo --apply\n\Z")
-        self.assertIn("Undone: 3 notes buried again", self.cli("archive", "--all", "--undo", "--apply").out)
+        self.assertRegex(told, r"Buried: 2 before, 0 after.*\n.*\n.* archive \S*three\S* \S*two\S* --undo --apply\n\Z")
+        self.assertIn("Buried: 0 before, 3 after", self.cli("archive", "--all", "--undo", "--apply").out)
         self.assertTrue(self.cli("archive", "--all", "--apply").out.endswith(" archive --all --undo --apply\n"))
 
     def test_undo_is_offered_only_by_the_run_that_made_the_archive(self):
@@ -1510,13 +1512,14 @@ class ApplyAndUndo(Case):
             folder = self.folder(files)
             self.assertIn("To undo it", self.cli("archive", folder, "--apply", "--force", code=0).out)
             told = self.cli("archive", write(folder, {"new.md": ""}), "--apply", code=0).out
-            self.assertTrue(told.endswith("Brought back 1 note.\n"), told)
+            self.assertIn("buried: 1 before, 0 after", told)
+            self.assertNotIn("undo", told)
 
     def test_notes_that_nothing_loads_are_not_said_to_be_brought_back(self):
         write(self.memory_of(self.home), ONE_BURIED)
         write(self.memory_of(self.home / "gone"), {**ONE_BURIED, "more.md": ""})
         told = self.cli("archive", "--all", "--apply", code=0).out
-        self.assertIn("Brought back 1 note.", told)
+        self.assertIn("Buried: 1 before, 0 after, in the 1 that load", told)
         self.assertIn("Nothing loads this folder", told)
         self.assertIn("0 buried (0%); 3 notes never loaded", self.cli("check", "--all", code=0).out)
 
@@ -2906,7 +2909,7 @@ class Guesses(StrayCase):
             os.utime(folder / INDEX, (0, time.mktime((2026, 3, day, 12, 0, 0, 0, 0, -1))))
         self.assertEqual(self.guesses(project), [same_name, shop, api])
         told = self.cli("check", project, code=2).out
-        self.assertIn(f"{shop} (2 notes, index written 2026-03-03) may be this project's old folder", told)
+        self.assertIn(f"{shop} (2 notes, last written 2026-03-03) may be this project's old folder", told)
         self.assertIn("autoMemoryDirectory", told)
         pairing = re.findall(r"(?m)^  (.* check .*)", told)[1]
         paired = subprocess.run(pairing, shell=True, capture_output=True, encoding="utf-8").stdout
@@ -3146,6 +3149,12 @@ class Advice(StrayCase):
         memory.rename(memory.with_name(".memory"))
         self.assert_all_is_well(self.OLD)
 
+    def test_notes_without_an_index(self):
+        memory = write(self.memory_of(self.home), {"a.md": "a fact"})
+        self.assertIn("create it, even empty, and run `archive`", self.cli("check", "--all", code=1).out)
+        write(memory, {INDEX: ""})
+        self.assert_all_is_well({"a.md": "a fact"})
+
     def test_a_long_file(self):
         folder = self.folder({INDEX: "a.md", "a.md": "x" * 60_000 + " b.md", "b.md": ""})
         self.assertIn("run `archive --apply` on this folder", self.message("long-file", folder))
@@ -3282,14 +3291,11 @@ class Reports(Case):
             self.assertEqual([line.count(block) for line in chart], [15, 0, 0, 0, 15])
             self.assertLessEqual(max(map(len, chart)), 80)
 
-    def test_colour_and_progress_are_for_terminals(self):
+    def test_colour_is_for_terminals(self):
         folder = self.folder(ONE_BURIED)
         self.assertRegex(self.on_terminal("check", folder), r"\A\x1b\[1m")
         os.environ["NO_COLOR"] = "1"
         self.assertNotIn("\x1b", self.on_terminal("check", folder))
-        with mock.patch.object(memory_reach, "PROGRESS_DELAY", -1):
-            self.assertIn("reading folder 1 of 1", self.on_terminal("check", folder))
-            self.assertEqual(self.cli("check", folder).err, "")
 
     def test_a_terminal_gets_our_prose_wrapped_but_no_path_command_or_summary_line(self):
         os.environ["NO_COLOR"] = "1"
@@ -3334,12 +3340,6 @@ class Reports(Case):
             on_windows = mock.patch.multiple(sys, platform="win32", executable=executable)
             with on_windows, mock.patch("shutil.which", return_value=launcher):
                 self.assertTrue(memory_reach.our_command("check").startswith(name + " "), executable)
-
-    def test_the_command_that_creates_an_index_can_be_pasted(self):
-        memory = write(self.memory_of("bare"), {"a.md": ""})
-        command = re.search("must first get an index.*\n(.*)", self.process("check", "--all").out)[1]
-        self.assertEqual(self.shell(command), 0)
-        self.assertEqual(text_of(memory / INDEX), "")
 
     def test_the_last_screen_tells_which_projects_lost_notes_why_and_what_to_type(self):
         for number in range(39):
@@ -3404,7 +3404,7 @@ class Reports(Case):
         unloaded = write(self.memory_of(self.home / "gone"), ONE_BURIED)
         for flags in [], ["--apply"]:
             last_screen = self.cli("archive", *folders, unloaded, "typo", *flags).out.partition("Total: 4 folders")[2]
-            self.assertIn("Buried: 8 before, 0 after, not counting 2 folders", last_screen)
+            self.assertIn("Buried: 8 before, 0 after, in the 2 that load and did not fail", last_screen)
             self.assertIn("In 2 folders, the load cut drops 12 lines of MEMORY.md (2 naming no note", last_screen)
             self.assertEqual(last_screen.count("load cut"), 1)
 
@@ -3859,6 +3859,7 @@ PURE_MODULES = {
 }
 ALLOWED_ANYWHERE = {
     "contextlib": {"ExitStack", "contextmanager", "suppress"},
+    "glob": {"glob"},
     "io": {"BytesIO", "TextIOWrapper"},
     "os": {"DirEntry", "PathLike", "environ", "fsdecode", "fsencode", "fspath", "name", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
@@ -3881,7 +3882,6 @@ ALLOWED_BY_SECTION = {
     },
     "Reports": {"shutil": {"get_terminal_size", "which"}, "sys": {"argv", "stdout"}},
     "Command line": {
-        "builtins": {"print"},
         "argparse": {"ArgumentParser", "RawDescriptionHelpFormatter"},
         "sys": {"argv", "exit", "stderr", "stdin", "stdout"},
         "threading": {"Thread"},
