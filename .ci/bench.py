@@ -42,7 +42,7 @@ class Run(NamedTuple):
 
 
 class Generator:
-    """Text like that of real notes: many identifiers that occur once, a short name, and dead wikilinks."""
+    """Text like that of real notes: many identifiers that occur once, phrases for names, and dead wikilinks."""
 
     def __init__(self, seed: int) -> None:
         self.rng = random.Random(seed)
@@ -71,7 +71,10 @@ class Generator:
         if self.rng.random() < 0.1:
             links.append("still_to_write")
         see_also = ", ".join(f"[[{link}]]" for link in links).replace("_", "-")
-        fields = f"name: {stem.replace('_', '-')}\ndescription: {self.words(20)}\nmetadata:\n  type: project"
+        name = self.words(self.rng.randint(3, 9))
+        if self.rng.random() < 0.2:  # in public folders, one name in five is its note's stem
+            name = stem.replace("_", "-")
+        fields = f"name: {name}\ndescription: {self.words(20)}\nmetadata:\n  type: project"
         return f"---\n{fields}\n---\n\n{body}\n\nSee {see_also}\n"
 
 
