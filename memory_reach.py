@@ -1381,22 +1381,26 @@ class Folder:
             return b""
         return data
 
-    def _named_in(self, text: str, source: str = INDEX) -> set[str]:
-        """The notes, and the archive, that this text of `source` names. Naming the index leads nowhere."""
-        return self.named_in_file(text.encode(), source)
-
-    def named_in_file(self, data: bytes, source: str) -> set[str]:
-        """A name that fits two files names neither."""
-        return {candidates[0] for candidates in self.scan(data, source) if len(candidates) == 1} - {INDEX}
-
     def scan(self, data: bytes, source: str) -> Iterable[Candidates]:
+        """For each name in these bytes of the file `source`, the files that fit it best."""
         text = self.prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
         return self.catalog.scan(text, source.removesuffix(base_name(source)))
+
+    def named_in_bytes(self, data: bytes, source: str) -> set[str]:
+        """The notes, and the archive, that a scan finds. A name that fits two files names neither."""
+        return {candidates[0] for candidates in self.scan(data, source) if len(candidates) == 1} - {INDEX}
+
+    def _named_in(self, text: str) -> set[str]:
+        """For a text of the index or the archive."""
+        return self.named_in_bytes(text.encode(), INDEX)
+
+    def _named_by_note(self, note: str) -> set[str]:
+        return self.named_in_bytes(self.read(note), note)
 
     def named_by(self, source: str, archive: bytes | None) -> set[str]:
         """What a note or the archive names. A plan asks about an archive that is not written yet, hence its bytes."""
         if source == ARCHIVE:
-            return self.named_in_file(archive or b"", ARCHIVE)
+            return self.named_in(decode(archive or b""))
         return self.named_by_note(source)
 
     def worth_a_scan(self, sources: list[str], routed: Container[str]) -> list[str]:
@@ -1410,9 +1414,6 @@ class Folder:
         """The first lines of a note's body. Only an archive needs them, so they are not kept."""
         _, body = self._split(note, decode(self.read(note)))
         return opening_lines(body)
-
-    def _named_by_note(self, note: str) -> set[str]:
-        return self.named_in_file(self.read(note), note)
 
     def _read_frontmatter(self, name: str) -> str:
         """Every note passes through here once, so its encoding is checked here too."""
@@ -2092,7 +2093,7 @@ def spell(folder: Folder, name: str) -> str:
     """A note's name as it is, or percent-encoded where it would break its line or be misread."""
     if re.fullmatch(r"[A-Za-z0-9]+(?:[-_][A-Za-z0-9]+)*\.md", name):
         return name
-    if not re.search(f"{CONTROL}|`|<!--", name) and folder.named_in(f"`{name}`", ARCHIVE) == {name}:
+    if not re.search(f"{CONTROL}|`|<!--", name) and folder.named_in(f"`{name}`") == {name}:
         return name
     from urllib.parse import quote
 
@@ -2266,22 +2267,19 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
 
 def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
     new_load = folder.load_of(plan.new_index, folder.unit)
-    before = folder.reach()
-    after = before
+    after = folder.reach_with(new_load, plan.new_archive)
     outcomes = []
     for change in changes_of(folder, plan):
         state: State = "unchanged"
         if change.action:
             state = "planned"
         outcomes.append(Outcome(folder.path(change.file), change.action, state, changed=False, backup=None))
-    if plan != Plan(folder.index, folder.archive):
-        after = folder.reach_with(new_load, plan.new_archive)
     if after.beyond and is_ours(plan.new_archive) and folder.index is not None:
         raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
     return Archived(
         path=folder.place.path,
         listed=len(listed_names(plan.new_archive)),
-        beyond_before=before.beyond,
+        beyond_before=folder.reach().beyond,
         after=after,
         changes=outcomes,
         details=plan_details(folder, plan, new_load, undo),
@@ -2525,7 +2523,7 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
     for source in folder.at_step_one.difference(long_notes):
         in_sight |= folder.named_by(source, folder.archive)
     for note in long_notes:
-        in_sight |= folder.named_in_file(folder.read(note)[:ONE_READ], note)
+        in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
     for note in long_notes:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
             fact = f"it names {counted(len(late), 'note')} only past one read (an estimated {ONE_READ:,} bytes)"
