@@ -1410,11 +1410,6 @@ class Folder:
         unrouted = Prefilter({name: title for name, title in self.titles.items() if name not in routed})
         return [source for source in sources if source == ARCHIVE or unrouted.passes(as_utf8(self.read(source)))]
 
-    def opening(self, note: str) -> tuple[str, ...]:
-        """The first lines of a note's body. Only an archive needs them, so they are not kept."""
-        _, body = self._split(note, decode(self.read(note)))
-        return opening_lines(body)
-
     def _read_frontmatter(self, name: str) -> str:
         """Every note passes through here once, so its encoding is checked here too."""
         data = self.read(name)
@@ -1423,11 +1418,11 @@ class Folder:
         is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
         if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
             self.garbled[name] = line
-        frontmatter, _ = self._split(name, text)
+        frontmatter, _ = self.split(name, text)
         return frontmatter
 
-    def _split(self, note: str, text: str) -> tuple[str, str]:
-        """A note may be a link to the index. Our line is no part of it, or the archive would never settle."""
+    def split(self, note: str, text: str) -> tuple[str, str]:
+        """Frontmatter and body. If the note is a link to the index, our line is left out, so the archive settles."""
         if POINTER_LINK in text and same_place(self.path(note), self.path(INDEX)):
             text = without_our_lines(text)
         return split_frontmatter(text)
@@ -1534,14 +1529,14 @@ def scalar(value: str) -> str:
     return re.sub(r"^[>|][-+\d]{0,2}(?: |$)", "", value)  # the mark of a folded value, as in >-
 
 
-def opening_lines(body: str) -> tuple[str, ...]:
+def opening_lines(body: str) -> list[str]:
     """The first lines that say something, less their heading marks."""
     lines = []
     for line in body.split("\n", 4 * OPENING_LINES)[: 4 * OPENING_LINES]:
         words = re.sub(r"^#+(?: |$)", "", single_spaced(line))
         if not re.fullmatch(MERE_MARKUP, words):
             lines.append(words[: 2 * MAX_DESCRIPTION])
-    return tuple(lines[:OPENING_LINES])
+    return lines[:OPENING_LINES]
 
 
 def stated_name(frontmatter: str) -> str:
@@ -2052,7 +2047,8 @@ def describe_notes(folder: Folder) -> dict[str, str]:
         if description := scalar(fields_in(frontmatter)["description"]):
             descriptions[name] = first_readable([description])
         else:
-            openings[name] = folder.opening(name)
+            _, body = folder.split(name, decode(folder.read(name)))
+            openings[name] = opening_lines(body)
     notes_by_line = Counter(line for opening in openings.values() for line in set(opening))
     for name, opening in openings.items():
         own_lines = [line for line in opening if notes_by_line[line] == 1]
