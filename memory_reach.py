@@ -1184,7 +1184,7 @@ def read_start(path: str, limit: int) -> tuple[bytes, int]:
         if not stat.S_ISREG(status.st_mode):
             raise ReachError(f"{os.path.basename(path)} is not a regular file; put one in its place")
         wanted = min(status.st_size, limit)
-        data = os.read(descriptor, wanted)
+        data = b""
         while len(data) < wanted and (more := os.read(descriptor, wanted - len(data))):
             data += more
         return data, status.st_size
