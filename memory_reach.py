@@ -2565,6 +2565,7 @@ BLANKS = (
     " \t\n\v\f\r\xa0\u1680\u2000\u2001\u2002\u2003\u2004\u2005\u2006\u2007\u2008\u2009\u200a"
     "\u2028\u2029\u202f\u205f\u3000\ufeff"
 )
+INDEX_FRONTMATTER = rf"(?s)---[ \t\r]*\n.*?---[{BLANKS}]*"  # any `---` closes it, even in mid-line
 
 # Just enough Markdown to tell a top-level comment from one inside another block.
 # These patterns are kept as text: `re` compiles each on first use, and most runs need few of them.
@@ -2670,14 +2671,10 @@ def starts_like(line: str, *patterns: str) -> bool:
 
 
 def frontmatter_end(text: str) -> int:
-    """Where an index's body starts. Any `---` closes its frontmatter, even in mid-line."""
-    opening = re.match(r"---[ \t\r]*\n", text)
-    if not opening:
-        return 0
-    _, closing, body = text[opening.end() :].partition("---")
-    if not closing:
-        return 0
-    return len(text) - len(body.lstrip(BLANKS))
+    """Where an index's body starts."""
+    if frontmatter := re.match(INDEX_FRONTMATTER, text):
+        return frontmatter.end()
+    return 0
 
 
 def fenced_block(margin: str) -> str:
