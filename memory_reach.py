@@ -2424,11 +2424,9 @@ def lines_past_cut_text(reach: Reach) -> str:
 def merge_conflict_line(index: bytes) -> int | None:
     """The line at which git's conflict markers start. Those in a closed fence are an example."""
     text = with_unix_newlines(decode(index))
-    last_marker = text.rfind("\n>>>>>>>")
-    if last_marker < 0:
-        return None
-    lines_above_it = text.count("\n", 0, last_marker) + 1
-    for number, line in enumerate(without_fences(text).split("\n")[:lines_above_it], 1):
+    above_last_marker, _, _ = text.rpartition("\n>>>>>>>")
+    lines = without_fences(text).split("\n")
+    for number, line in enumerate(lines[: count_lines(above_last_marker)], 1):
         if re.match(r"<{7,}(?:\s|$)", line):
             return number
     return None
