@@ -3840,10 +3840,10 @@ class Screen:
     """One output stream, and what it can show. The stream is None if it was closed before we started."""
 
     def __init__(self, stream: TextIO | None, show: int = 0) -> None:
-        self.stream = stream
+        self.stream = stream or TextIOWrapper(BytesIO(), "utf-8")  # which nobody reads
         self.show = show
         self.encoding = getattr(stream, "encoding", None) or "utf-8"
-        self.is_terminal = stream is not None and stream.isatty()
+        self.is_terminal = self.stream.isatty()
         is_old_console = os.name == "nt" and "WT_SESSION" not in os.environ
         self.is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or is_old_console
 
@@ -3855,8 +3855,7 @@ class Screen:
         text = self.showable(text)
         if colour and self.is_terminal and not self.is_plain:
             text = f"\x1b[{ANSI_BY_COLOUR[colour]}m{text}\x1b[0m"
-        if self.stream is not None:
-            self.stream.write(text + "\n")
+        self.stream.write(text + "\n")
 
     def prose(self, text: str, colour: Colour | None = None) -> None:
         """Print a sentence, wrapped if this is a terminal."""
@@ -4868,8 +4867,7 @@ def print_report(options: Options, run: Run) -> None:
         print_check_report(out, options, run)
     else:
         print_archive_report(out, options, run)
-    if sys.stdout is not None:
-        sys.stdout.flush()
+    out.stream.flush()
 
 
 def abandon(stream: TextIO) -> None:
