@@ -448,9 +448,7 @@ def choose_plan(folder: Folder, undo: bool, only_if_buried: bool) -> Plan:
         raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
     if not undo:
         return plan_archive(folder, folder.unit)
-    if folder.has_foreign_archive:
-        return Plan(IndexText(folder.index).without_pointer, folder.archive)
-    return Plan(IndexText(folder.index).without_pointer, displaced_file(folder))
+    return Plan(IndexText(folder.index).without_pointer, archive_after_undo(folder))
 
 
 def plan_archive(folder: Folder, unit: Unit) -> Plan:
@@ -864,8 +862,10 @@ def list_backups(folder: Folder, file: str) -> list[Backup]:
     return sorted(backups)
 
 
-def displaced_file(folder: Folder) -> bytes | None:
-    """What --force last replaced, unless it has been put back."""
+def archive_after_undo(folder: Folder) -> bytes | None:
+    """Another's file stays. Ours gives way to what --force last replaced, unless that has been put back."""
+    if folder.has_foreign_archive:
+        return folder.archive
     history = [backup for backup in list_backups(folder, ARCHIVE) if backup.kind in ("forced", "restored")]
     if history and history[-1].kind == "forced":
         return read_file(history[-1].path)
