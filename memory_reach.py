@@ -1940,7 +1940,7 @@ DATE = r"""(?ax)
     [-_./]? (?P<month> 0[1-9]|1[0-2] )
     [-_./]? (?P<day> 0[1-9]|[12]\d|3[01] ) (?!\d)
     (?: [T ] (?P<hour>\d\d) : (?P<minute>\d\d) (?: : (?P<second> \d\d (?:\.\d+)? ) )?
-        [ ]? (?: (?P<zone_hours> [-+]\d\d ) :? (?P<zone_minutes> \d\d )? )?
+        [ ]? (?: (?P<zone_hours> (?P<zone_sign>[-+]) \d\d ) :? (?P<zone_minutes> \d\d )? )?
     )?
 """
 
@@ -2068,9 +2068,7 @@ def seconds_of(text: str) -> float:
         days = date(int(field["year"]), int(field["month"]), int(field["day"])).toordinal()
     except ValueError:
         return 0
-    zone_minutes = int(field["zone_minutes"])
-    if field["zone_hours"].startswith("-"):
-        zone_minutes = -zone_minutes
+    zone_minutes = int(field["zone_sign"] + field["zone_minutes"])
     hours = 24 * days + int(field["hour"]) - int(field["zone_hours"])
     minutes = 60 * hours + int(field["minute"]) - zone_minutes
     return 60 * minutes + float(field["second"])
