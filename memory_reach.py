@@ -3481,12 +3481,13 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
 LISTING_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
-class Snapshot(NamedTuple):
+class Snapshot:
     """A folder or a listing as sets, for comparison."""
 
-    kind: Literal["folder", "listing"]
-    names: frozenset[str]
-    buried: frozenset[str]
+    def __init__(self, kind: Literal["folder", "listing"], names: Iterable[str], buried: Iterable[str] = ()) -> None:
+        self.kind = kind
+        self.names = set(map(nfc, names))
+        self.buried = set(map(nfc, buried))
 
 
 class Drift(NamedTuple):
@@ -3610,10 +3611,6 @@ def match_prefix(prefix: str, paths: Iterable[str]) -> PrefixMatch:
     return PrefixMatch(prefix, len(matches), as_written, normalized, len(lost), dict(siblings))
 
 
-def snapshot(kind: Literal["folder", "listing"], names: Iterable[str], buried: Iterable[str] = ()) -> Snapshot:
-    return Snapshot(kind, frozenset(map(nfc, names)), frozenset(map(nfc, buried)))
-
-
 def read_baseline(path: str) -> dict[str, Snapshot]:
     """The folders and listings of an earlier `check --json`, by their real paths."""
     advice = "save one with `check --json`"
@@ -3625,9 +3622,9 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
         for folder in report["folders"]:
             notes = folder["notes"]
             buried = [name for name, note in notes.items() if note["steps"] is None or note["steps"] > REACH]
-            baseline[os.path.realpath(usable_path(folder["path"]))] = snapshot("folder", notes, buried)
+            baseline[os.path.realpath(usable_path(folder["path"]))] = Snapshot("folder", notes, buried)
         for listing in report.get("listings", []):
-            baseline[os.path.realpath(usable_path(listing["path"]))] = snapshot("listing", listing["memories"])
+            baseline[os.path.realpath(usable_path(listing["path"]))] = Snapshot("listing", listing["memories"])
     except (AttributeError, KeyError, TypeError, ReachError) as error:
         raise ReachError(f"not a whole `check` report ({error!r}); {advice}") from error
     return baseline
@@ -3664,7 +3661,7 @@ def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator
         elif path in now:
             yield drift_of(path, baseline[path], now[path])
         elif os.path.isdir(path) and holds_memory(path):
-            drift = drift_of(path, baseline[path], snapshot("folder", []))
+            drift = drift_of(path, baseline[path], Snapshot("folder", []))
             if drift.is_worse:
                 yield drift
         elif not os.path.isfile(path):
@@ -4823,9 +4820,9 @@ def gather(options: Options) -> Run:
             return visit_all(options)
         baseline = read_baseline(options.baseline)
         run = visit_all(options)
-        now = {os.path.realpath(audit.path): snapshot("folder", audit.notes, audit.buried) for audit in run.audits}
+        now = {os.path.realpath(audit.path): Snapshot("folder", audit.notes, audit.buried) for audit in run.audits}
         for listing in filter(None, (report.listing for report in run.reports)):
-            now[os.path.realpath(listing.path)] = snapshot("listing", listing.memories)
+            now[os.path.realpath(listing.path)] = Snapshot("listing", listing.memories)
         is_one_against_one = len(baseline) == 1 and len(now) == 1
         if is_one_against_one and not options.all and not run.errors:  # a copy, a move, or a later listing
             baseline = dict(zip(now, baseline.values()))
