@@ -2593,7 +2593,16 @@ ENDS_HEADING_TEXT = r"""(?mx)
     | ^ [ ]{0,3} (?: ``` | ~~~ | > | \# | <[^\n>]+>$ )      # another block,
     | \Z                                                    # or the end
 """
+
+
+def fenced_block(margin: str) -> str:
+    """A pattern for a fence with its contents. One that has no `closing` runs to the end of the text."""
+    closing = rf"\n{margin}(?P=fence)[`~]* *\r?$"
+    return rf"(?m)^{margin}{FENCE}[\s\S]*?(?:(?P<closing>{closing})|\Z)"
+
+
 BLOCK_END_BY_OPENING = {
+    FENCE: fenced_block(MARGIN),
     "<!--": r"-->.*\n*",
     r"<\?": r"\?>\n*",
     r"<!\[CDATA\[": r"\]\]>\n*",
@@ -2673,12 +2682,6 @@ def frontmatter_end(text: str) -> int:
     return 0
 
 
-def fenced_block(margin: str) -> str:
-    """A pattern for a fence with its contents. One that has no `closing` runs to the end of the text."""
-    closing = rf"\n{margin}(?P=fence)[`~]* *\r?$"
-    return rf"(?m)^{margin}{FENCE}[\s\S]*?(?:(?P<closing>{closing})|\Z)"
-
-
 def without_fences(text: str) -> str:
     """The text with each line of a closed fence left empty."""
 
@@ -2693,14 +2696,11 @@ def without_fences(text: str) -> str:
 
 
 def block_end_pattern(line: str) -> str | None:
-    """If this line opens a fence or an HTML block, a pattern that finds the block's end."""
-    if re.match(MARGIN + FENCE, line):
-        return fenced_block(MARGIN)
-    tag = line.lstrip(" ")
-    if opening := re.match(RAW_TAG, tag):
+    """If this line, less its margin, opens a fence or an HTML block, a pattern that finds the block's end."""
+    if opening := re.match(RAW_TAG, line):
         return rf"(?i)</{opening['tag']}>.*\n*"
     for start, end in BLOCK_END_BY_OPENING.items():
-        if re.match(start, tag):
+        if re.match(start, line):
             return end
     return None
 
@@ -2727,7 +2727,7 @@ class BlockScanner:
             self.in_paragraph = False
             if starts_like(line, "    ", HEADING, RULE, DEFINITION):
                 continue
-            end_pattern = block_end_pattern(line)
+            end_pattern = block_end_pattern(line.lstrip(" "))
             if end_pattern is None:
                 self._open_text_block(line)
                 continue
