@@ -1737,11 +1737,8 @@ class Catalog:
                 locations.append("/".join(steps[depth:]))
         return [posixpath.normpath(location) for location in locations]
 
-    def find_file(self, path: str, directory: str) -> Candidates:
-        return self._find(path, directory, caseless)
-
     def find_stem(self, stem: str, directory: str) -> Candidates:
-        return self._find(stem + ".md", directory, loose)
+        return self.find_file(stem + ".md", directory, loose)
 
     def find_wikilink(self, link: str, directory: str) -> Candidates:
         """By stem, else by frontmatter `name:`, else by stem less its type."""
@@ -1769,7 +1766,7 @@ class Catalog:
             return self.find_stem(path, directory)
         return ()
 
-    def _find(self, path: str, directory: str, loosest: Fold) -> Candidates:
+    def find_file(self, path: str, directory: str, loosest: Fold = caseless) -> Candidates:
         """What lies at the first location that holds anything, else in any subfolder. An exact match comes first."""
         if loose(base_name(path)) not in self.base_names:  # as with most words, so this is worth knowing at once
             return ()
