@@ -3140,7 +3140,7 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
         if start:
             directory = absolute(os.fspath(start))
         if everywhere:
-            return sorted(Survey(directory).places.values(), key=os.fspath)
+            return sorted(Survey(directory).places.values())
         place = Finder(directory).current(directory)
         if holds_memory(place.path):
             return [place]
@@ -4735,7 +4735,7 @@ def places_meant(finder: Finder, argument: str, options: Options) -> list[Place]
         if not (finder.survey().places or options.hook or options.folders):
             searched = f"under {finder.projects}, nor for any subagent, nor where settings lead"
             raise ReachError(f"no memory folder found {searched}; name one, or set CLAUDE_CONFIG_DIR")
-        return sorted(finder.survey().places.values(), key=os.fspath)
+        return sorted(finder.survey().places.values())
     place = finder.current(finder.here)
     if holds_memory(place.path):
         return [place]
