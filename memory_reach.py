@@ -3605,7 +3605,7 @@ def match_prefix(prefix: str, paths: Iterable[str]) -> PrefixMatch:
     as_written = 0
     if prefix.endswith("/"):
         as_written = normalized
-    return PrefixMatch(prefix, len(matches), as_written, normalized, len(lost), dict(siblings))
+    return PrefixMatch(prefix, len(matches), as_written, normalized, len(lost), siblings)
 
 
 def read_baseline(path: str) -> dict[str, Snapshot]:
@@ -4503,12 +4503,13 @@ def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]
     path = report.path
     reach = report.reach
     archived = report.archived
-    if archived and was_changed(archived) and archived.listed:
-        fact = f"{os.path.join(path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
-        change = f"buried: {archived.beyond_before} before, {archived.beyond_after} now"
-        yield News(f"{fact}; {change}.", f"{fact}. {POINTER_END}")
-    if archived and was_changed(archived) and archived.details.removed:
-        yield News(f"In {path}, {removed_text(archived.details.removed)}.")
+    if archived and was_changed(archived):
+        if archived.listed:
+            fact = f"{os.path.join(path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
+            change = f"buried: {archived.beyond_before} before, {archived.beyond_after} now"
+            yield News(f"{fact}; {change}.", f"{fact}. {POINTER_END}")
+        if archived.details.removed:
+            yield News(f"In {path}, {removed_text(archived.details.removed)}.")
     for line in report.pushed_out:
         yield News(f"Our pointer line pushed this line of {INDEX} past the load cut: {line:.500}")
     if reach and reach.beyond and not archived:
@@ -4705,15 +4706,14 @@ def check_report(place: Place, options: Options) -> Report:
 
 def archive_report(place: Place, options: Options, only_if_buried: bool) -> Report:
     archived = archive_place(place, options.apply, options.undo, options.force, options.unit, only_if_buried)
+    report = Report(place.path, archived=archived, findings=archived.findings)
     if not (options.hook and options.apply):
-        return Report(place.path, archived=archived, findings=archived.findings)
+        return report
     pushed_out = []
     if archived.details.pushed and options.show:
         folder = Folder(place, options.unit)
         pushed_out = [line for line in archived.details.pushed.values() if not folder.named_in(line)]
-    return Report(
-        place.path, archived=archived, reach=archived.after, findings=archived.findings, pushed_out=pushed_out
-    )
+    return report._replace(reach=archived.after, pushed_out=pushed_out)
 
 
 def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report]:
