@@ -2533,8 +2533,6 @@ def archive_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def reach_by_other_unit(folder: Folder) -> Reach | None:
-    if folder.load.size.bytes == folder.load.size.chars:  # then both cut alike, and no second load is needed
-        return None
     other = folder.load_of(folder.index, OTHER_UNIT[folder.unit])
     if other.loaded == folder.load.loaded:
         return None
@@ -2687,8 +2685,6 @@ def without_fences(text: str) -> str:
             return "\n" * block[0].count("\n")
         return block[0]
 
-    if "```" not in text and "~~~" not in text:  # far quicker than the pattern
-        return text
     return re.sub(fenced_block(NESTED_MARGIN), emptied, text)
 
 
