@@ -2493,9 +2493,7 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
-    if not folder.load.text_in(*DROPPED):  # then the index need not be scanned again
-        return
-    told = {ARCHIVE, *folder.named_in(folder.load.text_in(*BODY))}
+    told = {ARCHIVE, *folder.at_step_one, *folder.named_in(folder.load.text_in("past-cut"))}
     for line in folder.load.lines_in(*DROPPED):
         for name in sorted(folder.named_in(line.text) - told):
             told.add(name)
