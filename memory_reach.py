@@ -362,7 +362,7 @@ def audit_folder(folder: Folder) -> Audit:
         ),
         notes=notes,
         buried=buried,
-        named_past_cut=frozenset(buried) & folder.named_in(folder.load.text_in("past-cut")),
+        named_past_cut=frozenset(buried) & folder.named_past_cut,
         findings=list(all_findings(folder)),
         other_unit=reach_by_other_unit(folder),
         unread=list(folder.unread.values()),
@@ -1356,6 +1356,10 @@ class Folder:
     @cached_property
     def descriptions(self) -> dict[str, str]:
         return describe_notes(self)
+
+    @cached_property
+    def named_past_cut(self) -> set[str]:
+        return self.named_in("\n".join(part.text for part in self.load.parts if part.zone == "past-cut"))
 
     def path(self, name: str) -> str:
         return self._prefix + to_disk(name)
@@ -2493,7 +2497,7 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
-    told = {ARCHIVE, *folder.at_step_one, *folder.named_in(folder.load.text_in("past-cut"))}
+    told = {ARCHIVE, *folder.at_step_one, *folder.named_past_cut}
     for line in folder.load.lines_in(*DROPPED):
         for name in sorted(folder.named_in(line.text) - told):
             told.add(name)
@@ -2624,9 +2628,6 @@ class Load(NamedTuple):
     loaded: str
     size: IndexSize
     is_too_large: bool  # so that none of it loads
-
-    def text_in(self, *zones: Zone) -> str:
-        return "\n".join(part.text for part in self.parts if part.zone in zones)
 
     def lines_in(self, *zones: Zone) -> Iterator[Part]:
         """Each line of these zones that is not blank."""
