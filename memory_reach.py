@@ -460,11 +460,11 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     would_be_empty = folder.notes.keys() <= named and not carried
     user_links_to_it = ARCHIVE in named
     must_stay = user_links_to_it and is_ours(folder.archive)  # or that link would lead nowhere
-    if would_be_empty and folder.has_foreign_archive:
+    if would_be_empty and folder.has_foreign_archive:  # we have no use for its name, so nothing is refused
         return Plan(folder.index, folder.archive)
     if would_be_empty and not must_stay:
         return Plan(new_index, None)
-    if index.our_line or not user_links_to_it:
+    if index.our_line or not user_links_to_it:  # the user's link spares a new line, but one of ours stays
         new_index = place_pointer(folder, index)
     new_archive = draft_archive(folder, folder.load_of(new_index, unit), carried)
     if (folder.archive or b"").replace(b"\r\n", b"\n") == new_archive:  # git's autocrlf changes line ends
@@ -1839,6 +1839,8 @@ class Prefilter:
 
     A search for separators (`-` and `_`) is quick, and nearly every name has one. So take the tail of each
     word, from its first separator on, and keep the line if some note's name has that tail, or if it holds a wikilink.
+
+    All of this works on a text's shape, in which `_?` is a tail that always counts as a match.
     """
 
     # Case and separators are folded, and `?` stands for the characters that only the grammar can judge.
@@ -1850,7 +1852,7 @@ class Prefilter:
     def __init__(self, titles: dict[str, str]) -> None:
         """`titles` is as for a Catalog."""
         self.titles = titles
-        self.signs = {b"%"}  # of a pointer that may show no separator
+        self.signs = {b"%"}  # of a pointer that may show no separator; in a shape, each becomes `_?`
         spellings = []
         for path in ARCHIVE, *titles:
             stem = caseless(stem_of(base_name(path)))
@@ -1965,24 +1967,29 @@ def listed_names(archive: bytes | None) -> Collection[str]:
 
 
 def count_entry_lines(folder: Folder, item: re.Match[str], is_reformatted: bool) -> int:
-    """How many of a list item's first lines are our entry. A line under it may be its rest, or someone's remark."""
+    """How many of a list item's first lines are our entry. A line under it may be its rest, or someone's remark.
+
+    An entry is known by its exact form, else by its note's description, else, after a formatter, by its rough form.
+    """
     if re.fullmatch(ENTRY, item[0]):
         return 1
     lines = item[0].split("\n")
     description = folder.descriptions.get(as_path(item["name"]))
     entry = re.sub(FORMATTING, "", f"`{item['name']}`: {description}")
     for count in range(1, len(lines) + 1):
-        if re.sub(FORMATTING, "", "".join(lines[:count])[1:]) == entry:
+        if re.sub(FORMATTING, "", "".join(lines[:count])[1:]) == entry:  # less the bullet
             return count
     # The note has changed since, so only the item's form is left to go by.
     if is_reformatted and re.match(ENTRY, "-" + single_spaced(item[0].replace("\\", ""))[1:]):
         return len(lines)
-    return int(bool(re.match(ENTRY, lines[0])))
+    if re.match(ENTRY, lines[0]):
+        return 1
+    return 0
 
 
 def others_lines(folder: Folder, text: str) -> Iterator[str]:
     """The lines of an archive that neither a release of this tool nor a merge wrote. Blank ones are among them."""
-    is_reformatted = not re.match(re.escape(HEADER) + r"(?!\n[*+]|\n-  )", text)
+    is_reformatted = not re.match(re.escape(HEADER) + r"(?!\n[*+]|\n-  )", text)  # the header or first bullet differs
 
     def mark_entry(item: re.Match[str]) -> str:
         count = count_entry_lines(folder, item, is_reformatted)
@@ -3234,7 +3241,7 @@ def distinct(places: Iterable[Place]) -> dict[str, Place]:
 
 
 class Finder:
-    """Knows where the client keeps memory on this machine. `here` is the current directory, unless it is deleted."""
+    """Knows where the client keeps memory. `here` is where we or a hook's conversation started, unless it is gone."""
 
     def __init__(self, here: str | None) -> None:
         self.here = here
@@ -3375,15 +3382,15 @@ class Survey:
         self.finder = Finder(here)  # of its own, so that a run on one project is not warned of another's settings
         self.strays: dict[str, Stray] = {}
         names_in = cache(names_by_slug)  # most slugs start alike
-        walks = {folder: directories_with(slug, names_in) for folder, slug in self.finder.default_folders.items()}
+        owners = {folder: directories_with(slug, names_in) for folder, slug in self.finder.default_folders.items()}
         directories = [here or OUTSIDE_PROJECTS]
-        for matches, _ in walks.values():
+        for matches, _ in owners.values():
             directories += matches
         places = list(self._subagents(self.finder.settings.config, None))
         for directory in directories:
             places += self._used_in(directory)
         in_use = distinct(places)
-        for folder, (matches, certain) in walks.items():
+        for folder, (matches, certain) in owners.items():
             if identity(folder) not in in_use and holds_memory(folder):
                 places.append(self._add_unused(folder, matches, certain))
         found = [place for place in places if holds_memory(place.path)]
@@ -3438,7 +3445,10 @@ def predates(root: str, moment: float) -> bool:
 
 
 def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
-    """The folders that a project is known to have left behind, or may have. A hook must be `sparing`."""
+    """The folders that a project is known to have left behind, or may have.
+
+    With `sparing`, as in a hook, it guesses less, and surveys the machine only if some slug is like the project's.
+    """
     own = finder.current(directory).path
     has_memory = holds_memory(own)
     _, checkout, root = locate_project(directory)
@@ -3459,8 +3469,11 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
         if known and known.project == root:
             yield known
         elif clue and NO_PROJECT in finder.survey().places.get(identity(folder), Place(folder)).findings:
+            dated = os.path.join(folder, INDEX)
+            if not os.path.exists(dated):
+                dated = folder
             with suppress(*FAILURES):
-                written = os.stat(next(filter(os.path.exists, [os.path.join(folder, INDEX)]), folder)).st_mtime
+                written = os.stat(dated).st_mtime
                 if clue == SAME_NAME or not sparing or predates(root, written):
                     yield Stray(folder, own, root, False, clue, len(list_folder(folder, {})), written)
 
@@ -4770,15 +4783,16 @@ def find_strays(finder: Finder, places: list[Place], projects: list[str], option
                 strays += strays_of(finder, project, sparing=options.hook)
     # Until the client has made a long path's folder, its name is not known.
     strays = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
-    strays = [stray for stray in strays if stray.notes or not stray.guessed_from]
+    strays = [stray for stray in strays if stray.notes or not stray.guessed_from]  # only a guess has a count
     return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
 def visit_all(options: Options) -> Run:
+    """Find the folders, do the job in each, and add what concerns their projects: warnings and strays."""
     arguments = list(options.folders)
     here = working_directory()
     if options.all or not arguments:
-        arguments.append("")
+        arguments.append("")  # for this project or, with --all, every one; `parse_options` lets no user give it
         if options.hook:
             here = hook_directory()
     finder = Finder(here)
