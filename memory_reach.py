@@ -3545,20 +3545,17 @@ def read_json(path: str) -> list[Any]:
 
 def listing_rows(values: list[Any]) -> list[Any]:
     """The rows of arrays and list responses, in any mix."""
-    items = []
-    for value in values:
-        if isinstance(value, list):
-            items += value
-        else:
-            items.append(value)
     rows = []
     next_page = None
-    for item in items:
-        if isinstance(item, dict) and isinstance(item.get("data"), list):
-            rows += item["data"]
-            next_page = item.get("next_page")
-        else:
-            rows.append(item)
+    for value in values:
+        if not isinstance(value, list):
+            value = [value]
+        for item in value:
+            if isinstance(item, dict) and isinstance(item.get("data"), list):
+                rows += item["data"]
+                next_page = item.get("next_page")
+            else:
+                rows.append(item)
     if next_page:
         raise ReachError("the listing is incomplete: its last page has a next_page; save every page")
     return rows
