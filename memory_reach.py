@@ -1504,7 +1504,7 @@ def split_frontmatter(note: str) -> tuple[str, str]:
     if closing:
         return frontmatter, opening["above"] + body
     body = re.sub(FIELD_LINES, "", rest, count=1)
-    return rest[: len(rest) - len(body)], opening["above"] + body
+    return rest.removesuffix(body), opening["above"] + body
 
 
 def unescape(escape: re.Match[str]) -> str:
