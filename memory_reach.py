@@ -12,7 +12,7 @@ What it reads:
   - In a memory folder: the index, the archive, every note, and our own backups.
   - To find folders: the client's settings files (managed, user and project); a project's `.git` file
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory and
-    on the way to a project; and the dates of a project's top-level files. It reads no transcript.
+    on the way to each project; and the dates of a project's top-level files. It reads no transcript.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
   - A baseline or listing that you name, a hook's event on stdin, and before a write Linux's mount table.
   - Environment variables: the client's own (CLAUDE_*), and those for home, PATH and the terminal.
@@ -85,7 +85,7 @@ __all__ = [
     "find_folders",
     "main",
 ]
-__version__ = "0.3.0"
+__version__ = "0.4.0"
 
 # ======================================================================================
 # Limits and fixed names
@@ -1969,7 +1969,8 @@ def listed_names(archive: bytes | None) -> Collection[str]:
 def count_entry_lines(folder: Folder, item: re.Match[str], is_reformatted: bool) -> int:
     """How many of a list item's first lines are our entry. A line under it may be its rest, or someone's remark.
 
-    An entry is known by its exact form, else by its note's description, else, after a formatter, by its rough form.
+    An entry is known by its exact form, or by its note's description. If the note has changed and a formatter has
+    been at work, a rough form must do. In any other doubt, the whole item is someone else's.
     """
     if re.fullmatch(ENTRY, item[0]):
         return 1
@@ -1977,13 +1978,12 @@ def count_entry_lines(folder: Folder, item: re.Match[str], is_reformatted: bool)
     description = folder.descriptions.get(as_path(item["name"]))
     entry = re.sub(FORMATTING, "", f"`{item['name']}`: {description}")
     for count in range(1, len(lines) + 1):
-        if re.sub(FORMATTING, "", "".join(lines[:count])[1:]) == entry:  # less the bullet
+        written = re.sub(FORMATTING, "", "".join(lines[:count])[1:])  # less the bullet
+        if written == entry:
             return count
-    # The note has changed since, so only the item's form is left to go by.
-    if is_reformatted and re.match(ENTRY, "-" + single_spaced(item[0].replace("\\", ""))[1:]):
+    has_entry_form = re.match(ENTRY, "-" + single_spaced(item[0].replace("\\", ""))[1:])
+    if is_reformatted and has_entry_form and not written.startswith(entry):  # or else a remark was joined to it
         return len(lines)
-    if re.match(ENTRY, lines[0]):
-        return 1
     return 0
 
 
@@ -2417,7 +2417,7 @@ SHORTENING_ADVICE = (
     "After the last edit, run `archive --apply`, which lists any note that the index no longer names"
 )
 # Where the command that brings a folder over leaves its index. `mv` adds memory/ if the subfolder exists already.
-BROUGHT_OVER_INDEX = re.compile(r"(?:from-[^/]*/(?:memory/)?)+MEMORY\.md")
+BROUGHT_OVER_INDEX = re.compile(r"(?:from-[^/]*/(?:memory/)?)+(?i:MEMORY\.md)")
 
 
 def lines_past_cut_text(reach: Reach) -> str:
@@ -3275,9 +3275,8 @@ class Finder:
         if len(slugs[0]) > MAX_SLUG:
             cut_slug = os.path.join(self.projects, slugs[0][:MAX_SLUG] + "-")
             folders = [folder for folder in self.default_folders if folder.startswith(cut_slug)]
-            if len(folders) > 1:
-                raise ReachError(f"this project's long path fits {' and '.join(folders)}; name one, or use --all")
-            folders.append(os.path.join(cut_slug + UNKNOWN_HASH, "memory"))
+            if len(folders) != 1:  # of two, we cannot tell which is this project's
+                folders = [os.path.join(cut_slug + UNKNOWN_HASH, "memory")]
         return next(filter(holds_memory, folders), folders[0])
 
     def current(self, directory: str | None) -> Place:
@@ -3314,8 +3313,8 @@ class Finder:
             strays = strays_of(self, path, sparing=True)
             memory = next((stray.path for stray in strays if stray.guessed_from != SAME_PARENT), memory)
         if holds_memory(memory) and not same_place(memory, path) and identity(path) not in self.survey().places:
-            own = os.path.join(path, INDEX)
-            raise ReachError(f"this project has a {INDEX} of its own; give {memory} for its memory, or {own} for that")
+            choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
+            raise ReachError(f"this project has a {INDEX} of its own; {choice}")
 
     def argument_for(self, place: Place) -> str:
         """What to type for a folder: its project or itself if that leads there, else its index, which always does."""
@@ -3327,11 +3326,10 @@ class Finder:
 
     def split_memory(self, directory: str) -> Iterator[Problem]:
         """A warning, if it depends on where a conversation starts which of a project's notes it gets."""
-        with suppress(ReachError):  # that is reported already
-            own, *others = (self.used_from(start).path for start in possible_starts(directory))
-            for other in others:
-                if not same_place(other, own) and holds_memory(other):
-                    yield Problem(own, f"conversations that start elsewhere in this project use {other}; {ONE_FOLDER}")
+        own, *others = (self.used_from(start).path for start in possible_starts(directory))
+        for other in others:
+            if not same_place(other, own) and holds_memory(other):
+                yield Problem(own, f"conversations that start elsewhere in this project use {other}; {ONE_FOLDER}")
 
     @cached_property
     def default_folders(self) -> dict[str, str]:
@@ -3376,36 +3374,43 @@ class Stray(NamedTuple):
 
 
 class Survey:
-    """Every memory folder on the machine that is not empty, and the strays that are known. Both are by identity."""
+    """Every memory folder on the machine that is not empty, and which of them no project uses."""
 
     def __init__(self, here: str | None) -> None:
         self.finder = Finder(here)  # of its own, so that a run on one project is not warned of another's settings
-        self.strays: dict[str, Stray] = {}
+        self.unused: dict[str, Place] = {}  # by path
+        self.strays: dict[str, Stray] = {}  # by identity, those unused ones whose destination is known
         names_in = cache(names_by_slug)  # most slugs start alike
         owners = {folder: directories_with(slug, names_in) for folder, slug in self.finder.default_folders.items()}
-        directories = [here or OUTSIDE_PROJECTS]
+        places = [*self._subagents(self.finder.settings.config, None), *self._used_in(here or OUTSIDE_PROJECTS)]
         for matches, _ in owners.values():
-            directories += matches
-        places = list(self._subagents(self.finder.settings.config, None))
-        for directory in directories:
-            places += self._used_in(directory)
+            for directory in matches:
+                places += self._used_in(directory)
         in_use = distinct(places)
+        indexes = {identity(os.path.join(place.path, INDEX)) for place in places}
         for folder, (matches, certain) in owners.items():
-            if identity(folder) not in in_use and holds_memory(folder):
-                places.append(self._add_unused(folder, matches, certain))
+            if identity(folder) in in_use or not holds_memory(folder):
+                continue
+            if identity(os.path.join(folder, INDEX)) in indexes:  # a link to it loads, so a move would do harm
+                places.append(Place(folder))
+            else:
+                self._record_unused(folder, matches, certain)
         found = [place for place in places if holds_memory(place.path)]
+        found += self.unused.values()
         found += map(Place, self.finder.unsearchable)  # reading them will say what is wrong
         self.places = distinct(place._replace(discovered=True) for place in found)
 
-    def _used_in(self, directory: str) -> Iterator[Place]:
+    def _used_in(self, directory: str) -> Iterable[Place]:
         """The folders that conversations and subagents use, wherever in this project they start."""
+        shared = self.finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value
+        places: dict[str, Place] = {}
         for start in possible_starts(directory):
-            yield from self._subagents(os.path.join(start, ".claude"), start)
-            with suppress(ReachError):  # a long path that fits two folders
-                place = self.finder.used_from(start)
-                if place.path == self.finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value:
-                    place = place._replace(project=None)  # every project shares it
-                yield place
+            used = self.finder.used_from(start)
+            if used.path == shared:  # by every project, so it is no single one's
+                used = used._replace(project=None)
+            for place in used, *self._subagents(os.path.join(start, ".claude"), start):
+                places.setdefault(place.path, place)  # as `check` in this directory would see it
+        return places.values()
 
     def _subagents(self, claude_directory: str, project: str | None) -> Iterator[Place]:
         for scope in AGENT_SCOPES:
@@ -3413,25 +3418,22 @@ class Survey:
                 rules = self.finder.settings.rules(project or OUTSIDE_PROJECTS)
                 yield Place(path, project, switched_off(rules, subagent=True))
 
-    def _add_unused(self, folder: str, matches: list[str], certain: bool) -> Place:
-        """Say why no project uses a folder, and record where it belongs if that is known. In doubt, say nothing."""
+    def _record_unused(self, folder: str, matches: list[str], certain: bool) -> None:
+        """Why no project uses a folder, and where it belongs if that is known. In doubt, there is no finding."""
         project = next(iter(matches), None)
-        if project and not certain:
-            return Place(folder, project)
+        start = project or OUTSIDE_PROJECTS
+        used = self.finder.used_from(start)
+        moved = self.finder.settings.rules(start)[MOVED]
         findings: tuple[Finding, ...] = ()
         if certain and not project and re.fullmatch(r"[-\w]+", from_disk(parent_name(folder))):  # or else it is no slug
             findings = (NO_PROJECT,)
-        start = project or OUTSIDE_PROJECTS
-        used = self.finder.used_from(start)
-        cause = f"conversations in {project} use"
-        moved = self.finder.settings.rules(start)[MOVED]
-        if moved.value:
-            cause = f"{moved.file} points the client at"
-        elif not project:
-            return Place(folder, None, findings + used.findings)
-        self.strays[identity(folder)] = Stray(folder, used.path, str(used.project))
-        findings += stranded(f"{cause} {used.path} instead; `check` gives the command that brings these notes there")
-        return Place(folder, project, findings)
+        if (project and certain) or (moved.value and not project):
+            cause = f"conversations in {project} use"
+            if moved.value:
+                cause = f"{moved.file} points the client at"
+            findings += stranded(f"{cause} {used.path} instead; `check` gives the command that brings the notes there")
+            self.strays[identity(folder)] = Stray(folder, used.path, str(used.project))
+        self.unused[folder] = Place(folder, project, findings or used.findings)
 
 
 SAME_NAME = "its slug ends like this project's name"
@@ -3462,13 +3464,16 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
             clue = SAME_NAME
         elif slug.startswith(parent_slugs) and not has_memory:
             clue = SAME_PARENT
-        is_related = clue or slug.startswith(own_slugs)
-        if (sparing and not is_related) or same_place(folder, own):  # so most hooks need no survey
+        is_related = folder != own and (clue or slug.startswith(own_slugs))
+        if sparing and not is_related:  # so most hooks need no survey
+            continue
+        place = finder.survey().unused.get(folder)
+        if place is None or same_place(folder, own):
             continue
         known = finder.survey().strays.get(identity(folder))
         if known and known.project == root:
             yield known
-        elif clue and NO_PROJECT in finder.survey().places.get(identity(folder), Place(folder)).findings:
+        elif clue and NO_PROJECT in place.findings:
             dated = os.path.join(folder, INDEX)
             if not os.path.exists(dated):
                 dated = folder
@@ -3971,8 +3976,8 @@ def move_command(old: str, new: str, subfolder: str) -> str:
     if sys.platform == "win32":  # cmd and PowerShell share no such command
         old, new, subfolder = map(python_literal, [old, new, subfolder])
         return python_command(
-            f"import os, pathlib, shutil; old = {old}; new = {new}; names = set(os.listdir(old)); "
-            "os.makedirs(new, exist_ok=True); has_memory = any(pathlib.Path(new).rglob('*.md')); "
+            f"import glob, os, shutil; old = {old}; new = {new}; names = set(os.listdir(old)); "
+            "os.makedirs(new, exist_ok=True); has_memory = glob.glob(glob.escape(new) + '/**/*.md', recursive=True); "
             "has_memory or [shutil.move(old + '/' + name, new) for name in names.difference(os.listdir(new))]; "
             f"shutil.move(old, {subfolder}) if os.listdir(old) else os.rmdir(old)"
         )
@@ -3984,7 +3989,7 @@ def move_command(old: str, new: str, subfolder: str) -> str:
     take_its_place = f"rmdir {new} 2>/dev/null && mv {old} {new}"
     if has_other_files:
         take_its_place = (
-            f"! find {new} -iname '*.md' | grep -q . && "
+            f"! find {new} -mindepth 1 -name '.*' -prune -o -iname '*.md' -print | grep -q . && "
             f"find {old} -mindepth 1 -maxdepth 1 -exec mv -n '{{}}' {new} ';' && rmdir {old} 2>/dev/null"
         )
     return f"mkdir -p {new} && {take_its_place} || mv {old} {subfolder}"
@@ -4261,16 +4266,15 @@ def stray_text(stray: Stray) -> str:
 def print_way_over(out: Screen, stray: Stray) -> None:
     destination = os.path.realpath(stray.destination)
     subfolder = os.path.join(destination, "from-" + parent_name(stray.path)[-40:].lstrip("-"))
-    if not holds_symlink(stray.path):
+    if holds_symlink(stray.path):
+        out.prose(
+            "It is or holds a symlink, which a move could break. Follow each link, and copy all that it holds to "
+            f"{destination} if that has no .md file by then, or else to {subfolder}. Replace no file. "
+            "Then rename it from memory to .memory, and `check` again."
+        )
+    else:
         command = move_command(stray.path, destination, subfolder)
         out.step("To bring the notes over, run this, and then `check` again:", command)
-        return
-    if holds_memory(destination):
-        destination = subfolder
-    out.prose(
-        f"It is or holds a symlink, which a move could break. Copy all that it holds into {destination}, following "
-        "each link. Then rename it from memory to .memory, and `check` again."
-    )
 
 
 def print_strays(out: Screen, strays: Sequence[Stray]) -> None:
@@ -4291,7 +4295,8 @@ def print_strays(out: Screen, strays: Sequence[Stray]) -> None:
 
 def print_request(out: Screen, options: Options, run: Run, audit: Audit) -> None:
     """The edits that take judgement go to the person's own agent."""
-    if is_never_loaded(audit.findings) or not any(base_name(finding.file) == INDEX for finding in audit.findings):
+    needs_an_edit = any(finding.file == INDEX or finding.code == "unmerged-index" for finding in audit.findings)
+    if is_never_loaded(audit.findings) or not needs_an_edit:
         return
     command = command_on(options, ["check", "--strict", run.arguments[audit.path]])
     out.step(
@@ -4410,7 +4415,8 @@ def print_archive_totals(out: Screen, run: Run, folders: Sequence[Archived]) -> 
         after = sum(archived.beyond_after or 0 for archived in counting)
         out.prose(f"Buried: {before} before, {after} after, in the {len(counting)} that load and did not fail", "bold")
     if too_long := [archived.after for archived in folders if archived.after and archived.after.lines_past_cut]:
-        text = lines_past_cut_text(Reach(*map(sum, zip(*too_long))))
+        lines = sum(reach.lines_past_cut for reach in too_long)
+        text = lines_past_cut_text(Reach(0, lines, sum(reach.lines_naming_no_note for reach in too_long)))
         out.prose(f"In {counted(len(too_long), 'folder')}, {text}. `check` says what to do.", "yellow")
 
 
@@ -4746,7 +4752,7 @@ def places_meant(finder: Finder, argument: str, options: Options) -> list[Place]
         return [place]
     if options.hook:
         return []
-    raise ReachError(f"no memory for {place.project} yet: looked for {place.path}; name a folder, or use --all")
+    raise ReachError(f"no memory found for {place.project}: looked for {place.path}; name a folder, or use --all")
 
 
 def projects_meant(finder: Finder, options: Options) -> Iterator[str]:
@@ -4778,7 +4784,7 @@ def find_strays(finder: Finder, places: list[Place], projects: list[str], option
             strays += filter(None, known)
             for project in projects:
                 strays += strays_of(finder, project, sparing=options.hook)
-    # Until the client has made a long path's folder, its name is not known.
+    # The name of a long path's folder is known only if the client has made one that fits, and no more.
     strays = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
     strays = [stray for stray in strays if stray.notes or not stray.guessed_from]  # only a guess has a count
     return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))

@@ -1330,7 +1330,7 @@ class OthersLines(Case):
             (HEADER.replace("\n", " \t\n", 2) + entry + self.THEIRS, self.THEIRS),
             (f"{MARK}\nProse, with no entry and no header\n", "Prose, with no entry and no header\n"),
             (HEADER + entry + "  a remark\n  - and an item\n", "  a remark\n  - and an item\n"),
-            (HEADER + "- `lost.md`: as it was\n  a remark\n", "  a remark\n"),
+            (HEADER + "- `lost.md`: as it was\n  a remark\n", "- `lost.md`: as it was\n  a remark\n"),
             (HEADER + entry + "* `a.md`: is mine\n", "* `a.md`: is mine\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
             ((HEADER + entry).encode() + b"caf\xe9\n", b"caf\xe9\n"),
@@ -1419,6 +1419,16 @@ class Formatters(Case):
         write(folder, {ARCHIVE: text_of(folder / ARCHIVE).replace("\n* ", "\nOn top\n* ") + "  a remark\n"})
         self.apply(folder)
         self.assertEqual(text_of(folder / ARCHIVE), written + "\nOn top\n  a remark\n")
+
+    def test_what_only_starts_like_an_entry_stays_whole_when_it_is_wrapped(self):
+        for theirs in " And NEVER on a Friday.", "\n- `docs/deploy.md`: NEVER on a Friday" + ", never" * 30:
+            folder = self.folder({INDEX: "", "a.md": "word " * 20})
+            self.apply(folder)
+            write(folder, {ARCHIVE: text_of(folder / ARCHIVE).rstrip() + theirs + "\n"})
+            self.reformat(folder, 60, "- ")
+            for _ in range(2):
+                self.apply(folder)
+                self.assertIn(" ".join(theirs.split()), " ".join(text_of(folder / ARCHIVE).split()))
 
 
 class SyncedFolders(Case):
@@ -2491,7 +2501,8 @@ class TheCurrentProject(FolderCase):
         self.assertEqual(self.found(), {memory: [], orphan: ["no-project"]})
         self.assertEqual(self.chosen(project), memory)
         write(self.config / "projects" / f"{start}-3c4d" / "memory", HEALTHY)
-        self.assert_refused("long path fits", "check")
+        self.assert_refused("name a folder, or use --all", "archive", "--apply")
+        self.assertEqual(len(self.found()), 3)
 
     def test_the_environment_moves_the_config_and_names_the_project(self):
         usual = write(self.memory_of(self.home), HEALTHY)
@@ -2534,7 +2545,9 @@ class TheCurrentProject(FolderCase):
         api = write(project / "api", {INDEX: "# Ours\n", "node_modules/x/README.md": ""})
         self.assertEqual(self.audit(api)["path"], str(api))
         write(api / ".claude", {})
-        self.assert_refused(f"give {memory} for its memory, or {api / INDEX} for that", "archive", api, "--apply")
+        self.assert_refused(
+            f"give {memory} for what looks like its memory, or {api / INDEX} for", "archive", api, "--apply"
+        )
 
     def test_a_project_without_git_is_in_doubt_too_and_a_marked_one_though_all_share_one_memory(self):
         project, memory = self.project("shop")
@@ -2570,7 +2583,9 @@ class TheCurrentProject(FolderCase):
         self.assertEqual(self.audit(project)["path"], str(project))
         memory = write(self.memory_of(project), ONE_BURIED)
         for args in ["check"], ["archive", "--apply"]:
-            self.assert_refused(f"give {memory} for its memory, or {project / INDEX} for that", *args, project)
+            self.assert_refused(
+                f"give {memory} for what looks like its memory, or {project / INDEX} for", *args, project
+            )
         self.assertRaises(memory_reach.ReachError, memory_reach.archive, project, apply=True)
         self.assertEqual(len(self.report("check", project, memory, code=2)["folders"]), 1)
         self.assertEqual(self.chosen(project), memory)
@@ -2697,6 +2712,13 @@ class Settings(FolderCase):
                 self.settings(self.home, **settings)
                 self.assertEqual("stranded" not in self.found()[memory], loads)
                 self.assertEqual(("stranded", INDEX, None) not in self.findings(), loads)
+
+    def test_a_repositorys_own_switch_counts_however_its_folder_is_found(self):
+        project, _ = self.repository()
+        memory = write(self.memory_of(project), HEALTHY)
+        self.settings(project, autoMemoryEnabled=False)
+        for argument in project, memory, "--all":
+            self.assertEqual(self.findings(argument), [("stranded", INDEX, None)])
 
     def test_a_subagents_index_loads_without_the_instruction_files(self):
         os.environ[NO_INSTRUCTIONS] = "1"
@@ -2963,6 +2985,14 @@ class Guesses(StrayCase):
             self.assertIsNone(self.hook_in(sibling))
             self.cli("check", old, "--all", "--strict", code=0)
 
+    @posix_only
+    def test_nor_is_one_whose_files_are_linked_into_a_projects_folder(self):
+        project, old = self.left_behind("code/foo", "work/foo")
+        for file in old.iterdir():
+            (write(self.memory_of(project), {}) / file.name).symlink_to(file)
+        self.assertEqual(self.strays(old, project), [])
+        self.assertEqual(self.found(), {self.memory_of(project): [], old: []})
+
     def test_only_a_folder_without_a_project_and_then_a_project_are_a_pair(self):
         project, old = self.left_behind("code/shop", "work/store")
         other, in_use = self.project("other")
@@ -2985,7 +3015,7 @@ class Guesses(StrayCase):
     def test_a_moved_project_with_an_index_of_its_own_is_not_taken_for_a_memory_folder(self):
         project, old = self.left_behind("code/foo", "work/foo")
         write(project, {INDEX: "", "README.md": ""})
-        self.assert_refused(f"of its own; give {old} for its memory", "archive", project, "--apply")
+        self.assert_refused(f"of its own; give {old} for what looks like its memory", "archive", project, "--apply")
         self.assertEqual(self.strays(old, project), [(old, self.memory_of(project))])
         for name, files in ("foo", HEALTHY), ("code/clone", {**HEALTHY, ".git/HEAD": ""}):
             self.cli("check", write(self.home / name, files), code=0)
@@ -3073,10 +3103,12 @@ class Advice(StrayCase):
             self.assertNotIn("from-", self.cli("check", self.root, "--show", 0).out)
             self.assertIn("unmerged-index", self.hook("check")["systemMessage"])
             (memory / INDEX).rename(memory / "old-index.md")
+        in_lower_case = self.folder({INDEX: "", "from-a/memory.md": ""})
+        self.assertEqual(self.findings(in_lower_case), [("unmerged-index", "from-a/memory.md", None)])
         self.assertEqual(self.findings(self.folder({INDEX: "", f"sub/{INDEX}": "", f"from-a/sub/{INDEX}": ""})), [])
 
     def test_files_that_are_no_memory_do_not_keep_the_old_folder_from_taking_its_place(self):
-        for name, clutter in ("foo", {".DS_Store": "new"}), ("bar", {".git/HEAD": "", "Thumbs.db": ""}):
+        for name, clutter in ("foo", {".DS_Store": "new"}), ("bar", {".git/a.md": "", "Thumbs.db": ""}):
             project, old = self.left_behind(f"code/{name}", f"work/{name}")
             write(old, {".DS_Store": "old", ".retired/a.md": "retired"})
             before = contents(old)
@@ -3135,8 +3167,10 @@ class Advice(StrayCase):
             link.symlink_to(os.path.relpath(link.rename(self.root / f"dotfiles{number}"), link.parent))
             write(self.memory_of(project), new_files)
             self.assertEqual(self.moves(old, project), [])
-            target = re.search(r"Copy all that it holds into (\S+), following", self.cli("check", old, project).out)[1]
-            self.assertEqual(Path(target) == self.memory_of(project), not new_files)
+            advice = r"copy all that it holds to (\S+) if that has no .md file by then, or else to (\S+)\. "
+            target, subfolder = re.search(advice, self.cli("check", old, project).out).groups()
+            if any(Path(target).glob("*.md")):
+                target = subfolder
             shutil.copytree(old, target, dirs_exist_ok=True)
             old.rename(old.with_name(".memory"))
         self.assert_all_is_well(self.OLD, self.NEW)
