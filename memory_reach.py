@@ -1858,7 +1858,7 @@ class Prefilter:
             stem = caseless(stem_of(base_name(path)))
             if not SEPARATOR.search(stem):
                 self.signs.add(b".md")
-            for spelling in {stem, stem.replace(" ", "_")}:
+            for spelling in filter(SEPARATOR.search, {stem, stem.replace(" ", "_")}):
                 spellings.append(f"{spelling} _{spelling}")  # emphasis puts a `_` in front
         shape = " ".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
         self.tails = set(self.TAIL.findall(shape))
@@ -1896,7 +1896,7 @@ class Prefilter:
         if len(shape) > ONE_READ:  # its tails could take too much memory
             return True
         tails = self.TAIL.findall(shape)
-        return not self.tails.isdisjoint(tails) or b"?" in b"".join(tails)
+        return not self.tails.isdisjoint(tails) or ord("?") in b"".join(tails)
 
 
 # ======================================================================================
@@ -2521,7 +2521,8 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
     for source in folder.at_step_one.difference(long_notes):
         in_sight |= folder.named_by(source, folder.archive)
     for note in long_notes:
-        in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
+        if not folder.named_by_note(note) <= in_sight:  # or else its start has nothing to add
+            in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
     for note in long_notes:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
             fact = f"it names {counted(len(late), 'note')} only past one read (an estimated {ONE_READ:,} bytes)"
@@ -3248,9 +3249,10 @@ class Finder:
         self.settings = Settings()
         self.projects = os.path.join(self.settings.config, "projects")
         self.unsearchable: list[str] = []
+        self.used_from = cache(self._used_from)
         self.survey = cache(partial(Survey, here))  # made once, and only if it is needed
 
-    def used_from(self, start: str) -> Place:
+    def _used_from(self, start: str) -> Place:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
         root = locate_project(start).root
         rules = self.settings.rules(start)

@@ -1027,7 +1027,7 @@ class Limits(Case):
     def test_a_run_of_accents_is_not_sorted(self):
         """That takes quadratic time: seconds for each of these."""
         accents = "a" + "\u0301\u0316" * 15_000
-        files = {INDEX: f"- [[{accents}]]\n- [t]({accents}.md)", "a.md": f"---\nname: {accents}\n---\n"}
+        files = {INDEX: f"- [[{accents}]]\n- [t]({accents}.md)", "a.md": f"---\nname: b{accents}\n---\n"}
         with mock.patch.object(memory_reach, "normalize", wraps=unicodedata.normalize) as normalize:
             self.assertEqual(self.findings(self.folder(files)), [("past-cut", INDEX, 1)])
         self.assertLessEqual(max(len(call.args[1]) for call in normalize.call_args_list), 1000)
