@@ -1975,7 +1975,7 @@ def count_entry_lines(folder: Folder, item: re.Match[str], is_reformatted: bool)
     if re.fullmatch(ENTRY, item[0]):
         return 1
     lines = item[0].split("\n")
-    description = folder.descriptions.get(as_path(item["name"]))
+    description = folder.descriptions.get(as_path(item["name"]), "\0")  # with no such note, it fits no text
     entry = re.sub(FORMATTING, "", f"`{item['name']}`: {description}")
     for count in range(1, len(lines) + 1):
         written = re.sub(FORMATTING, "", "".join(lines[:count])[1:])  # less the bullet

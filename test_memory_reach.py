@@ -1331,7 +1331,7 @@ class OthersLines(Case):
             (f"{MARK}\nProse, with no entry and no header\n", "Prose, with no entry and no header\n"),
             (HEADER + entry + "  a remark\n  - and an item\n", "  a remark\n  - and an item\n"),
             (HEADER + "- `lost.md`: as it was\n  a remark\n", "- `lost.md`: as it was\n  a remark\n"),
-            (HEADER + entry + "* `a.md`: is mine\n", "* `a.md`: is mine\n"),
+            (HEADER + entry + "* `a.md`: is mine\n* `limit`: None\n", "* `a.md`: is mine\n* `limit`: None\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
             ((HEADER + entry).encode() + b"caf\xe9\n", b"caf\xe9\n"),
         ]:
@@ -4155,6 +4155,9 @@ class RealClient(Case):
                 os.environ["CLAUDE_CODE_PROJECT_DIR_NAME"] = name
                 self.marked(self.config / "projects" / name / "memory")
                 self.assert_same_folder(project)
+            del os.environ["CLAUDE_CODE_PROJECT_DIR_NAME"]
+            self.settings(self.home, env={"CLAUDE_CODE_PROJECT_DIR_NAME": "my_app"})
+            self.assert_same_folder(project)
         for where, name, value in [
             (self.home, "settings.json", "~\\a"),
             (project, "settings.json", "~/b"),
