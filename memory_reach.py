@@ -2692,6 +2692,8 @@ def without_fences(text: str) -> str:
             return "\n" * block[0].count("\n")
         return block[0]
 
+    if "```" not in text and "~~~" not in text:  # far quicker than the pattern, on a long archive
+        return text
     return re.sub(fenced_block(NESTED_MARGIN), emptied, text)
 
 
