@@ -1854,7 +1854,7 @@ class Prefilter:
         self.titles = titles
         self.signs = {b"%"}  # of a pointer that may show no separator; in a shape, each becomes `_?`
         spellings = []
-        for path in ARCHIVE, *titles:
+        for path in (ARCHIVE, *titles):
             stem = caseless(stem_of(base_name(path)))
             if not SEPARATOR.search(stem):
                 self.signs.add(b".md")
@@ -3056,7 +3056,7 @@ class Settings:
         if shares_local_settings(project.root):
             files.append(os.path.join(project.root, ".claude", "settings.local.json"))
         rules = self.variables.copy()
-        for file in self.user, *files, *self.managed:  # the weakest first
+        for file in (self.user, *files, *self.managed):  # the weakest first
             rules.update(self._read(file))
         return rules
 
@@ -3412,7 +3412,7 @@ class Survey:
             used = self.finder.used_from(start)
             if used.path == shared:  # by every project, so it is no single one's
                 used = used._replace(project=None)
-            for place in used, *self._subagents(os.path.join(start, ".claude"), start):
+            for place in (used, *self._subagents(os.path.join(start, ".claude"), start)):
                 places.setdefault(place.path, place)  # as `check` in this directory would see it
         return places.values()
 
