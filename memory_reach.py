@@ -2254,6 +2254,9 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
     if our_line := re.search(OUR_LINE, decode(plan.new_index or b"")):
         pointer = our_line[0]
     carried = count_others_lines(folder, plan.new_archive)
+    removed = 0
+    if plan.new_archive != folder.archive:  # or else it has just been counted
+        removed = max(count_others_lines(folder, folder.archive) - carried, 0)
     old_names = listed_names(folder.archive)
     new_names = listed_names(plan.new_archive)
     return PlanDetails(
@@ -2262,7 +2265,7 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
         dropped=[name for name in old_names if name not in new_names],
         pushed={line.line: line.text.rstrip() for line in pushed},
         carried=carried,
-        removed=max(count_others_lines(folder, folder.archive) - carried, 0),
+        removed=removed,
         leftovers={line.line: line.text.rstrip() for line in leftovers},
     )
 
@@ -2492,10 +2495,11 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
     if load.size.lines_past_cut:
         fact = f"from here on, {lines_past_cut_text(folder.reach())}"
         if load.is_too_large:
-            fact += ", as the file is over 4 MiB, comments and frontmatter included"
+            fact += f", as the file is over {MAX_INDEX // MIB} MiB, comments and frontmatter included"
         elif size > MAX_SIZE:
             sizes = Counter({line.line: size_of(line.text, unit, "utf-8") for line in load.lines_in(*BODY)})
-            fact += "; longest lines: " + ", ".join(f"{line} ({size:,} {unit})" for line, size in sizes.most_common(3))
+            longest = [f"{number} ({length:,} {unit})" for number, length in sizes.most_common(3)]
+            fact += f"; longest lines: {', '.join(longest)}"
         first_lost = next(part.line for part in load.parts if part.zone == "past-cut")
         yield Finding("past-cut", INDEX, first_lost, f"{fact}; {SHORTENING_ADVICE}")
     elif load.size.lines >= NEAR_LINES or size >= NEAR_SIZE:
@@ -3299,8 +3303,10 @@ class Finder:
             self._require_one_meaning(path)
         else:
             with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
-                if stands_for_its_memory(path) and holds_memory(self.current(path).path):
-                    return self.current(path)
+                if stands_for_its_memory(path):
+                    place = self.current(path)
+                    if holds_memory(place.path):
+                        return place
         if has_a_slug(path) and (surveyed := self.survey().places.get(identity(path))):
             return surveyed._replace(path=path, discovered=False)
         return Place(path)
@@ -3572,7 +3578,7 @@ def listing_rows(values: list[Any]) -> list[Any]:
 
 def count_directories(memories: Iterable[str]) -> int:
     """Build the tree of directories, and count each as it is added."""
-    top: Json = {}
+    top: dict[str, Any] = {}
     count = 0
     for path in memories:
         directory = top
