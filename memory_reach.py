@@ -2471,7 +2471,8 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
         message = (
             f"a subfolder that was brought over holds its old {INDEX}, which does not load; copy the lines that should "
-            "load into the index, with that subfolder before their links, and rename the old file to old-index.md"
+            "load into the index, with that subfolder before their links, and rename the old file to a free name, "
+            "such as old-index.md"
         )
         yield Finding("unmerged-index", name, None, message, private=True)
     if line := merge_conflict_line(folder.index or b""):
@@ -3127,7 +3128,8 @@ PROJECT_MARKS = (".git", ".claude")
 ONE_FOLDER = "to have one folder, set autoMemoryDirectory in settings.local.json or, if that is done, merge the two"
 SHARING_ADVICE = (
     "A folder that a container or another machine still uses should stay where it is: "
-    "share it, by setting autoMemoryDirectory to it in the project's .claude/settings.local.json."
+    "share it, by setting autoMemoryDirectory to it in the project's .claude/settings.local.json. "
+    "The project's own notes then stop loading until they are brought there, so `check` it again."
 )
 NO_PROJECT = Finding(
     "no-project",
@@ -4245,7 +4247,7 @@ def print_table(out: Screen, run: Run, troubled: Sequence[Audit]) -> None:
         out.line(f"{figures}  {what_is_wrong(audit):<{width}}  {with_tilde(run.arguments[audit.path])}", colour)
 
 
-def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
+def totals_line(options: Options, run: Run, troubled: Sequence[Audit]) -> str:
     notes = sum(audit.counts.notes for audit in run.audits)
     buried = [audit.counts.beyond for audit in troubled if audit.buried]
     never_loaded = [audit.counts.notes for audit in troubled if is_never_loaded(audit.findings)]
@@ -4258,7 +4260,7 @@ def totals_line(run: Run, troubled: Sequence[Audit]) -> str:
     line += f"; {len(run.audits) - len(troubled)} healthy"
     if run.errors:
         line += f"; {len(run.errors)} not checked"
-    elif not (troubled or run.unread or run.warnings):
+    elif not (troubled or run.strays or run.warnings or exit_code(options, run)):
         line += ". Nothing is wrong."
     return line
 
@@ -4342,7 +4344,7 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
     if has_table:
         print_table(out, run, troubled)
     if has_table or (run.audits and not troubled):
-        out.line(totals_line(run, troubled), "bold")
+        out.line(totals_line(options, run, troubled), "bold")
         out.line()
     if run.drifts:
         print_drifts(out, run.drifts)

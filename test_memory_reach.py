@@ -3175,6 +3175,15 @@ class Advice(StrayCase):
             old.rename(old.with_name(".memory"))
         self.assert_all_is_well(self.OLD, self.NEW)
 
+    def test_to_share_a_containers_folder_unloads_no_note_unannounced(self):
+        project, own = self.project("shop")
+        shared = write(self.memory_of(self.root / "container/shop"), self.OLD)
+        self.assertRegex(self.cli("check", project).out, "autoMemoryDirectory.*own notes then stop loading.*`check`")
+        self.settings(project, "settings.local.json", autoMemoryDirectory=str(shared))
+        self.assertEqual(self.strays(project), [(own, shared)])
+        self.assertEqual([self.shell(command) for command in self.moves(project)], [0])
+        self.assert_all_is_well(self.OLD, HEALTHY)
+
     def test_a_project_that_is_gone_for_good(self):
         self.project("alive")
         memory = write(self.memory_of(self.home / "gone"), self.OLD)
@@ -3416,6 +3425,16 @@ class Reports(Case):
     def test_one_healthy_folder_gets_a_verdict(self):
         self.assertIn("Nothing is wrong.", self.cli("check", self.folder(HEALTHY), code=0).out)
         self.assertNotIn("Nothing is wrong", self.cli("check", self.folder({INDEX: filler(190)}), code=0).out)
+
+    def test_no_verdict_stands_above_a_trouble_that_lies_outside_the_folder(self):
+        project, worktree = self.repository()
+        memory = write(self.memory_of(project), {**HEALTHY, INDEX: "a.md b.md", "b.md": ""})
+        baseline = self.folder({"old.json": self.cli("check", memory, "--json").out}) / "old.json"
+        (memory / "b.md").unlink()
+        write(self.memory_of(worktree), HEALTHY)
+        self.assertIn("Nothing is wrong.", self.cli("check", memory).out)
+        for args in [worktree], [memory, "--baseline", baseline], [memory, "--prefix", "/a"]:
+            self.assertIn(" 1 healthy\n", self.cli("check", *args).out, args)
 
     def test_every_command_comes_after_the_table_and_names_a_project_by_its_directory(self):
         project, worktree = self.repository("home/shop")
