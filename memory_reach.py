@@ -564,39 +564,39 @@ class Writer:
         self.changes = changes_of(folder, plan)
         self.backups: dict[str, str] = {}
         self.changed: set[str] = set()
-        self.in_doubt: set[str] = set()  # the files that have failed, if the run stops now
 
     def run(self) -> Archived:
         after = self.planned.after
+        in_doubt: Container[str] = ()  # the files that have failed, if the run stops now
         try:
             for step in self._check, self._back_up, self._write:
                 for change in self.changes:
                     if change.action:
-                        self.in_doubt = {change.file}
+                        in_doubt = {change.file}
                         step(change)
             if self.changed:
-                self.in_doubt = self.changed
+                in_doubt = self.changed
                 after = self._read_back()
-                self.in_doubt = set()
+                in_doubt = ()
             tidy_backups(self.folder, self.changes)
         except FAILURES as failure:
-            failed = self.planned._replace(after=None, changes=self._outcomes())
-            facts = "; ".join(map(what_became_of, failed.changes))
-            raise ReachError(f"{explain(failure)}. {facts}", archived=failed) from failure
-        return self.planned._replace(after=after, changes=self._outcomes())
+            archived = self._result(None, failed=in_doubt)
+            facts = "; ".join(map(what_became_of, archived.changes))
+            raise ReachError(f"{explain(failure)}. {facts}", archived=archived) from failure
+        return self._result(after, failed=())
 
-    def _outcomes(self) -> list[Outcome]:
+    def _result(self, after: Reach | None, failed: Container[str]) -> Archived:
         outcomes = []
         for change in self.changes:
             changed = change.file in self.changed
             state: State = "unchanged"
-            if change.file in self.in_doubt:
+            if change.file in failed:
                 state = "failed"
             elif changed:
                 state = "confirmed"
             backup = self.backups.get(change.file)
             outcomes.append(Outcome(self.folder.path(change.file), change.action, state, changed, backup))
-        return outcomes
+        return self.planned._replace(after=after, changes=outcomes)
 
     def _check(self, change: Change) -> None:
         if read_file(self.folder.path(change.file)) != change.old:
