@@ -333,7 +333,7 @@ def archive_place(place: Place, apply: bool, undo: bool, force: bool, unit: Unit
         planned = preview(contents, plan, undo)
         if contents.unread and contents.index is not None and not undo:  # only now, as planning reads notes again
             message = "not every note could be read, so nothing was written; run again once they can be"
-            raise ReachError(message, unread=list(contents.unread.values()))
+            raise ReachError(message, unread=sorted(contents.unread))
         validate(contents, plan, force)
         if apply:
             return Writer(contents, plan, planned).run()
@@ -365,7 +365,7 @@ def audit_folder(folder: Folder) -> Audit:
         named_past_cut=frozenset(buried) & folder.named_past_cut,
         findings=list(all_findings(folder)),
         other_unit=reach_by_other_unit(folder),
-        unread=list(folder.unread.values()),
+        unread=sorted(folder.unread),
     )
 
 
@@ -1285,7 +1285,7 @@ def parent_name(path: str) -> str:
     return os.path.basename(os.path.dirname(path))
 
 
-def markdown_files(root: str, directory: str, unread: dict[str, Problem]) -> Iterator[str]:
+def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[str]:
     """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
     if directory.count("/") > MAX_DEPTH:
         raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
@@ -1302,10 +1302,10 @@ def markdown_files(root: str, directory: str, unread: dict[str, Problem]) -> Ite
     except OSError as error:
         if not directory:
             raise
-        unread[directory] = Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}")
+        unread.add(Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}"))
 
 
-def list_folder(root: str, unread: dict[str, Problem]) -> list[str]:
+def list_folder(root: str, unread: set[Problem]) -> list[str]:
     """The .md files other than the index and the archive, by their paths from the folder."""
     paths = list(islice(markdown_files(root, "", unread), MAX_NOTES + 3))  # a wrong folder can be a whole disk
     for own in INDEX, ARCHIVE:
@@ -1330,7 +1330,7 @@ class Folder:
         self.subagent = any(parent_name(path) in AGENT_SCOPES for path in self.spellings)
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
-        self.unread: dict[str, Problem] = {}
+        self.unread: set[Problem] = set()
         self.named_in = cache(self._named_in)  # each walk asks these two again
         self.named_by_note = cache(self._named_by_note)
         self._prefix = os.path.join(place.path, "")
@@ -1381,7 +1381,7 @@ class Folder:
         try:
             data, self.sizes[name] = read_start(self.path(name), MAX_SCAN)
         except (OSError, ReachError) as error:
-            self.unread[name] = Problem(self.path(name), f"cannot be read: {cause_of(error)}")
+            self.unread.add(Problem(self.path(name), f"cannot be read: {cause_of(error)}"))
             return b""
         return data
 
@@ -3213,7 +3213,7 @@ def holds_memory(path: str) -> bool:
     """Whether there is an index or a note here. In doubt there is, so that the trouble gets reported."""
     if holds_any(path, INDEX) or dangling_link(path):
         return True
-    unread: dict[str, Problem] = {}
+    unread: set[Problem] = set()
     try:
         return may_be(stat.S_IFDIR, path) and bool(list_folder(path, unread) or unread)
     except FAILURES:
@@ -3492,7 +3492,7 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
             with suppress(*FAILURES):
                 written = os.stat(dated).st_mtime
                 if clue == SAME_NAME or not sparing or predates(root, written):
-                    yield Stray(folder, own, root, False, clue, len(list_folder(folder, {})), written)
+                    yield Stray(folder, own, root, False, clue, len(list_folder(folder, set())), written)
 
 
 # ======================================================================================
@@ -4718,7 +4718,7 @@ def check_report(place: Place, options: Options) -> Report:
         findings = list(blocking_findings(folder))
         if options.strict:
             findings = audit_folder(folder).findings
-        return Report(place.path, reach=reach, findings=findings, unread=list(folder.unread.values()))
+        return Report(place.path, reach=reach, findings=findings, unread=sorted(folder.unread))
     audit = audit_folder(folder)
     why = None
     if options.why:
