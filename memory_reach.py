@@ -726,15 +726,6 @@ def require_as_planned(file: BinaryIO, path: str, old: bytes | None) -> None:
         raise changed_meanwhile(path)
 
 
-@contextmanager
-def ignoring(*codes: int) -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if error.errno not in codes:
-            raise
-
-
 def write_whole(file: BinaryIO, data: bytes) -> None:
     """A disk that fills up takes part of the bytes, and reports no error."""
     if file.write(data) != len(data):
@@ -1120,6 +1111,15 @@ def as_reach_errors() -> Iterator[None]:
 
 
 @contextmanager
+def ignoring(*codes: int) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        if error.errno not in codes:
+            raise
+
+
+@contextmanager
 def errors_about(path: str) -> Iterator[None]:
     """Have an OS error name this file. Many name none, and others only a temporary one."""
     try:
@@ -1221,12 +1221,9 @@ def to_disk(name: str) -> str:
 
 def file_type(path: str, follow_symlinks: bool = False) -> int | None:
     """One of stat.S_IF*, or None if there is no file. Unlike `os.path.exists`, it hides no I/O error."""
-    try:
+    with ignoring(errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
         return stat.S_IFMT(os.stat(path, follow_symlinks=follow_symlinks).st_mode)
-    except OSError as error:
-        if error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-            return None
-        raise
+    return None
 
 
 def may_be(wanted_type: int, path: str) -> bool:
