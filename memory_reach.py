@@ -1266,7 +1266,7 @@ def same_place(one: str, other: str) -> bool:
 
 def expand_home(path: str) -> str:
     if path.startswith(("~/", "~\\")):
-        return os.path.join(os.path.expanduser("~"), path[2:].lstrip("/"))
+        return os.path.expanduser("~/" + path[2:])
     return path
 
 
