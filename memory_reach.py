@@ -1338,7 +1338,7 @@ class Folder:
                 self.conflict_copies.append(name)
             else:
                 self.notes[name] = self._read_frontmatter(name)
-        self.titles = {name: loose(stated_name(frontmatter)) for name, frontmatter in self.notes.items()}
+        self.titles = {name: loose(scalar(field_in(frontmatter, "name"))) for name, frontmatter in self.notes.items()}
         own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
         self.catalog = Catalog(self.titles, own_names, self._is_own_directory)
         self.prefilter = Prefilter(self.titles)
@@ -1469,9 +1469,6 @@ FIELD_VALUE = r"""
         )*
     )
 """
-NAME_FIELD = re.compile(r"(?ix) \n name:" + FIELD_VALUE)
-OTHER_FIELD = r"(?ix) \n (description|type|modified|metadata):" + FIELD_VALUE
-NESTED_FIELD = r"(?i)(?<![\w-])(type|modified):([^,}\n]*)"  # under metadata:, on a line or in {braces}
 FIELD_LINES = r"(?:\n(?:[\w-]+:|[ \t]).*)*"  # fields and indented lines: all that unclosed frontmatter takes in
 SINGLE_QUOTED = r"'((?:[^']|'')*)'(?: #.*)?"  # 'it''s' # remark
 DOUBLE_QUOTED = r'"((?:[^"\\]|\\.)*)"(?: #.*)?'  # "say \"go\"" # remark
@@ -1540,20 +1537,19 @@ def opening_lines(body: str) -> list[str]:
     return lines[:OPENING_LINES]
 
 
-def stated_name(frontmatter: str) -> str:
-    if field := NAME_FIELD.search(frontmatter):
-        return scalar(field[1])
+@cache
+def field_pattern(key: str) -> re.Pattern[str]:
+    return re.compile(rf"(?ix) \n {key}: {FIELD_VALUE}")
+
+
+def field_in(frontmatter: str, key: str) -> str:
+    """A field's value as written. One that a note lacks is empty."""
+    field = field_pattern(key).search(frontmatter)
+    if not field and key in ("type", "modified"):  # these may stand under metadata:, on a line or in {braces}
+        field = re.search(rf"(?i)(?<![\w-]){key}:([^,}}\n]*)", field_in(frontmatter, "metadata"))
+    if field:
+        return field[1]
     return ""
-
-
-def fields_in(frontmatter: str) -> dict[str, str]:
-    """Those that the archive needs, as written. One that a note lacks is empty."""
-    fields: dict[str, str] = defaultdict(str)
-    for key, value in re.findall(OTHER_FIELD, frontmatter):
-        fields.setdefault(key.lower(), value)
-    for key, value in re.findall(NESTED_FIELD, fields["metadata"]):
-        fields.setdefault(key.lower(), value)
-    return fields
 
 
 # ======================================================================================
@@ -2049,7 +2045,7 @@ def describe_notes(folder: Folder) -> dict[str, str]:
     descriptions = {}
     openings = {}
     for name, frontmatter in folder.notes.items():
-        if description := scalar(fields_in(frontmatter)["description"]):
+        if description := scalar(field_in(frontmatter, "description")):
             descriptions[name] = first_readable([description])
         else:
             _, body = folder.split(name, decode(folder.read(name)))
@@ -2079,13 +2075,13 @@ def seconds_of(text: str) -> float:
     return 60 * minutes + float(field["second"])
 
 
-def archive_order(name: str, fields: dict[str, str]) -> tuple[bool, float, str]:
+def archive_order(name: str, frontmatter: str) -> tuple[bool, float, str]:
     """A key that puts standing rules first, then the newest. It never depends on a file's time stamp."""
-    stated_type = scalar(fields["type"]).lower()
+    stated_type = scalar(field_in(frontmatter, "type")).lower()
     is_rule = stated_type in ("feedback", "user")
     if stated_type not in NOTE_TYPES:
         is_rule = bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
-    return not is_rule, -(seconds_of(fields["modified"]) or seconds_of(name)), nfc(name)
+    return not is_rule, -(seconds_of(field_in(frontmatter, "modified")) or seconds_of(name)), nfc(name)
 
 
 def spell(folder: Folder, name: str) -> str:
@@ -2104,7 +2100,7 @@ def draft_archive(folder: Folder, load: Load, carried: str) -> bytes:
     """The archive that goes with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
-    unnamed.sort(key=lambda name: (name in routes, archive_order(name, fields_in(folder.notes[name]))))
+    unnamed.sort(key=lambda name: (name in routes, archive_order(name, folder.notes[name])))
     lines = [HEADER]
     for name in unnamed:
         lines.append(f"- `{spell(folder, name)}`: {folder.descriptions[name]}")
