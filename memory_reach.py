@@ -1689,17 +1689,11 @@ class Catalog:
 
         A path through a directory with one of `own_names` leads here, if `is_own` says so of its start.
         """
-        self.notes = titles.keys()
+        self.paths = dict.fromkeys([INDEX, ARCHIVE, *titles])
         self.own_names = own_names
         self.is_own = is_own
-        paths = [INDEX, ARCHIVE, *titles]
-        self.by_loose_path = group_by(loose, paths)
-        self.base_names = set(map(base_name, self.by_loose_path))
-        self.by_base_name: dict[Fold, dict[str, list[str]]] = {nfc: {}, caseless: {}, loose: {}}  # in subfolders
-        for path in paths:
-            if "/" in path:
-                for fold, table in self.by_base_name.items():
-                    table.setdefault(fold(base_name(path)), []).append(path)
+        self.by_loose_path = group_by(loose, self.paths)
+        self.by_base_name = cache(self._by_base_name)
         self.by_title = group_by(titles.__getitem__, filter(titles.get, titles))
         self.odd_spellings = odd_spellings(titles)
         # A text may spell each accent as a character of its own, and İ folds to a letter that has none.
@@ -1765,27 +1759,31 @@ class Catalog:
 
     def find_file(self, path: str, directory: str, loosest: Fold = caseless) -> Candidates:
         """What lies at the first location that holds anything, else in any subfolder. An exact match comes first."""
-        if loose(base_name(path)) not in self.base_names:  # as with most words, so this is worth knowing at once
+        if loose(base_name(path)) not in self.by_base_name(
+            loose
+        ):  # as with most words, so this is worth knowing at once
             return ()
         locations = self.locations(path, directory)
-        if locations[0] in self.notes:  # to the letter, even if another name is the same in NFC
+        if locations[0] in self.paths:  # to the letter, even if another name is the same in NFC
             return [locations[0]]
         for fold in nfc, loosest:
             for location in locations:
                 similar = self.by_loose_path.get(loose(location), ())
                 if candidates := [other for other in similar if fold(other) == fold(location)]:
                     return candidates
-            if in_subfolders := self.by_base_name[fold].get(fold(path)):
+            if in_subfolders := self.by_base_name(fold).get(fold(path)):
                 return in_subfolders
         return ()
+
+    def _by_base_name(self, fold: Fold) -> dict[str, list[str]]:
+        return group_by(lambda path: fold(base_name(path)), self.paths)
 
     def _find_untyped(self, stem: str) -> Candidates:
         """The notes, in any subfolder, whose names are a type and then this loose stem."""
         candidates: list[str] = []
-        if stem and "/" not in stem:
+        if stem:
             for note_type in NOTE_TYPES:
-                candidates += self.by_loose_path.get(f"{note_type}_{stem}.md", ())
-                candidates += self.by_base_name[loose].get(f"{note_type}_{stem}.md", ())
+                candidates += self.by_base_name(loose).get(f"{note_type}_{stem}.md", ())
         return candidates
 
     def _find_in_word(self, word: str, directory: str) -> Iterator[Candidates]:
