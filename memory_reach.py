@@ -1849,7 +1849,7 @@ class Prefilter:
             stem = caseless(stem_of(base_name(path)))
             if not SEPARATOR.search(stem):
                 self.signs.add(b".md")
-            for spelling in filter(SEPARATOR.search, {stem, stem.replace(" ", "_")}):
+            for spelling in {stem, stem.replace(" ", "_")}:
                 spellings.append(f"{spelling} _{spelling}")  # emphasis puts a `_` in front
         shape = " ".join(spellings).encode("utf-8", "replace").translate(self.SHAPE)
         self.tails = set(self.TAIL.findall(shape))
