@@ -1216,6 +1216,8 @@ def from_disk(name: str) -> str:
 
 
 def to_disk(name: str) -> str:
+    if name.isascii():  # as nearly all are, and this runs for every read
+        return name
     return os.fsdecode(name.encode("utf-8", sys.getfilesystemencodeerrors()))
 
 
