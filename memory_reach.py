@@ -3383,8 +3383,7 @@ class Survey:
 
     def __init__(self, here: str | None) -> None:
         self.finder = Finder(here)  # of its own, so that a run on one project is not warned of another's settings
-        self.unused: dict[str, Place] = {}  # by path
-        self.strays: dict[str, Stray] = {}  # by identity, those unused ones whose destination is known
+        self.strays: dict[str, Stray] = {}  # by identity, the unused folders whose destination is known
         names_in = cache(names_by_slug)  # most slugs start alike
         owners = {folder: directories_with(slug, names_in) for folder, slug in self.finder.default_folders.items()}
         places = [*self._subagents(self.finder.settings.config, None), *self._used_in(here or OUTSIDE_PROJECTS)]
@@ -3399,11 +3398,9 @@ class Survey:
             if identity(os.path.join(folder, INDEX)) in indexes:  # a link to it loads, so a move would do harm
                 places.append(Place(folder))
             else:
-                self._record_unused(folder, matches, certain)
-        found = [place for place in places if holds_memory(place.path)]
-        found += self.unused.values()
-        found += map(Place, self.finder.unsearchable)  # reading them will say what is wrong
-        self.places = distinct(place._replace(discovered=True) for place in found)
+                places.append(self._record_unused(folder, matches, certain))
+        places += map(Place, self.finder.unsearchable)  # reading them will say what is wrong
+        self.places = distinct(place._replace(discovered=True) for place in places if holds_memory(place.path))
 
     def _used_in(self, directory: str) -> Iterable[Place]:
         """The folders that conversations and subagents use, wherever in this project they start."""
@@ -3423,7 +3420,7 @@ class Survey:
                 rules = self.finder.settings.rules(project or OUTSIDE_PROJECTS)
                 yield Place(path, project, switched_off(rules, subagent=True))
 
-    def _record_unused(self, folder: str, matches: list[str], certain: bool) -> None:
+    def _record_unused(self, folder: str, matches: list[str], certain: bool) -> Place:
         """Why no project uses a folder, and where it belongs if that is known. In doubt, there is no finding."""
         project = next(iter(matches), None)
         start = project or OUTSIDE_PROJECTS
@@ -3438,7 +3435,7 @@ class Survey:
                 cause = f"{moved.file} points the client at"
             findings += stranded(f"{cause} {used.path} instead; `check` gives the command that brings the notes there")
             self.strays[identity(folder)] = Stray(folder, used.path, str(used.project))
-        self.unused[folder] = Place(folder, project, findings or used.findings)
+        return Place(folder, project, findings or used.findings)
 
 
 SAME_NAME = "its slug ends like this project's name"
@@ -3469,16 +3466,14 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
             clue = SAME_NAME
         elif slug.startswith(parent_slugs) and not has_memory:
             clue = SAME_PARENT
-        is_related = folder != own and (clue or slug.startswith(own_slugs))
-        if sparing and not is_related:  # so most hooks need no survey
+        is_related = clue or slug.startswith(own_slugs)
+        if (sparing and not is_related) or same_place(folder, own):  # so most hooks need no survey
             continue
-        place = finder.survey().unused.get(folder)
-        if place is None or same_place(folder, own):
-            continue
+        place = finder.survey().places.get(identity(folder))
         known = finder.survey().strays.get(identity(folder))
         if known and known.project == root:
             yield known
-        elif clue and NO_PROJECT in place.findings:
+        elif clue and place and NO_PROJECT in place.findings:
             dated = os.path.join(folder, INDEX)
             if not os.path.exists(dated):
                 dated = folder
