@@ -3344,21 +3344,19 @@ class Finder:
         """
         slugs = {}
         for config in sorted(self.settings.configs):
-            for path in self.subdirectories(os.path.join(config, "projects")):
+            for path in self.paths_in(os.path.join(config, "projects")):
                 slugs[os.path.join(path, "memory")] = comparable(slug_of(from_disk(os.path.basename(path))))
         return slugs
 
-    def subdirectories(self, parent: str) -> list[str]:
-        """Dangling symlinks are among them."""
+    def paths_in(self, parent: str) -> list[str]:
+        """All that a directory holds. One that cannot be listed goes into `unsearchable`."""
         try:
-            paths = [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
-        except OSError as error:
-            is_absent = isinstance(error, (FileNotFoundError, NotADirectoryError)) and not dangling_link(parent)
+            return [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
+        except OSError:
             # A project that we may not even enter, such as another user's, is no error of ours.
-            if not is_absent and (os.path.lexists(parent) or parent == self.projects):
+            if os.path.lexists(parent) or parent == self.projects:
                 self.unsearchable.append(parent)
             return []
-        return [path for path in paths if os.path.isdir(path) or not os.path.exists(path)]
 
 
 # ======================================================================================
@@ -3416,7 +3414,7 @@ class Survey:
 
     def _subagents(self, claude_directory: str, project: str | None) -> Iterator[Place]:
         for scope in AGENT_SCOPES:
-            for path in self.finder.subdirectories(os.path.join(claude_directory, scope)):
+            for path in self.finder.paths_in(os.path.join(claude_directory, scope)):
                 rules = self.finder.settings.rules(project or OUTSIDE_PROJECTS)
                 yield Place(path, project, switched_off(rules, subagent=True))
 
