@@ -2924,10 +2924,9 @@ def every_slug_of(path: str) -> tuple[str, ...]:
 
 def names_by_slug(directory: str) -> dict[str, list[str]]:
     names = defaultdict(list)
-    with suppress(FileNotFoundError):  # a drive that this machine lacks
-        for name in os.listdir(directory):
-            for slug in every_slug_of(name):
-                names[slug].append(name)
+    for name in os.listdir(directory):
+        for slug in every_slug_of(name):
+            names[slug].append(name)
     return names
 
 
