@@ -2310,15 +2310,17 @@ class Link(NamedTuple):
     """A link in the index."""
 
     line: int
-    target: str
+    shown: str
+    path: str  # that it asks for; of a wikilink, the stem
+    candidates: Candidates
     is_wikilink: bool
     is_entry: bool  # it is the first of its line, and opens that line or a table cell
 
 
-def index_links(load: Load) -> Iterator[Link]:
+def index_links(folder: Folder) -> Iterator[Link]:
     """Each wikilink, and each Markdown link to a .md file, outside code."""
     body = []
-    for part in load.parts:
+    for part in folder.load.parts:
         if part.zone in BODY:
             body.append(part.text)
         else:
@@ -2330,19 +2332,20 @@ def index_links(load: Load) -> Iterator[Link]:
             if position == 0 and link["definition"] is None:
                 start_of_cell = line[: link.start()].rpartition("|")[2]
                 is_entry = not re.search(r"\w", re.sub(MARKS_BEFORE_ENTRY, "", start_of_cell))
-            if link["wikilink"]:
-                yield Link(number, link["wikilink"], True, is_entry)
+            if name := link["wikilink"]:
+                candidates = folder.catalog.find_wikilink(name, "")
+                yield Link(number, link[0], wikilink_stems(name)[-1], candidates, True, is_entry)
             elif path := re.match(LINK_PATH, (link["target"] or link["definition"] or "")[:MAX_PATH]):
-                yield Link(number, path[1], False, is_entry)
+                name = path[1]
+                candidates = folder.catalog.find_file(name, "") or folder.catalog.find_written(name, "")
+                yield Link(number, name, as_path(name), candidates, False, is_entry)
 
 
 def is_dead(folder: Folder, link: Link) -> bool:
     """Whether a link that finds no single note was meant for one. Other links lead elsewhere, which is normal."""
     if link.is_wikilink:
-        stem = wikilink_stems(link.target)[-1]
-        return link.is_entry and not re.match(OUTSIDE, stem) and not os.path.exists(folder.path(stem))
-    path = as_path(link.target)
-    inside = [location for location in folder.catalog.locations(path, "") if not re.match(OUTSIDE, location)]
+        return link.is_entry and not re.match(OUTSIDE, link.path) and not os.path.exists(folder.path(link.path))
+    inside = [location for location in folder.catalog.locations(link.path, "") if not re.match(OUTSIDE, location)]
     if not inside or any(os.path.exists(folder.path(location)) for location in inside):
         return False
     if any(os.path.isdir(folder.path(posixpath.dirname(location))) for location in inside):
@@ -2366,14 +2369,11 @@ def sameness_key(path: str) -> str:
 def link_findings(folder: Folder) -> Iterator[Finding]:
     entry_lines: dict[str, int] = {}
     dead = []
-    for link in index_links(folder.load):
-        if link.is_wikilink:
-            candidates = folder.catalog.find_wikilink(link.target, "")
-        else:
-            candidates = folder.catalog.find_file(link.target, "") or folder.catalog.find_written(link.target, "")
+    for link in index_links(folder):
+        candidates = link.candidates
         if len(candidates) != 1 or candidates[0] == ARCHIVE:
             if is_dead(folder, link):
-                dead.append((link, candidates))
+                dead.append(link)
         elif link.is_entry and candidates[0] in folder.notes:
             first_line = entry_lines.setdefault(candidates[0], link.line)
             if first_line != link.line:
@@ -2383,16 +2383,13 @@ def link_findings(folder: Folder) -> Iterator[Finding]:
         yield from dead_link_findings(folder, dead)
 
 
-def dead_link_findings(folder: Folder, dead: list[tuple[Link, Candidates]]) -> Iterator[Finding]:
+def dead_link_findings(folder: Folder, dead: list[Link]) -> Iterator[Finding]:
     notes_by_base_name = group_by(base_name, folder.notes)
     notes_by_key = group_by(sameness_key, folder.notes)
-    for link, candidates in dead:
-        path = as_path(link.target)
-        shown = link.target
-        if link.is_wikilink:
-            path = wikilink_stems(link.target)[-1]
-            shown = f"[[{link.target}]]"
-        same = notes_by_base_name.get(base_name(path)) or notes_by_key.get(sameness_key(path), [])
+    for link in dead:
+        shown = link.shown
+        candidates = link.candidates
+        same = notes_by_base_name.get(base_name(link.path)) or notes_by_key.get(sameness_key(link.path), [])
         message = f"{shown} does not exist; restore it, or unlink it and keep the text, which may be a fact's only copy"
         if len(candidates) > 1:
             message = f"{shown} fits both {candidates[0]} and {candidates[1]}; write the path of the one that you mean"
