@@ -2603,6 +2603,7 @@ def fenced_block(margin: str) -> str:
 
 BLOCK_END_BY_OPENING = {
     FENCE: fenced_block(MARGIN),
+    RAW_TAG: RAW_TAG + r"[\s\S]*?(?:(?i:</(?P=tag)>).*\n*|\Z)",
     "<!--": r"-->.*\n*",
     r"<\?": r"\?>\n*",
     r"<!\[CDATA\[": r"\]\]>\n*",
@@ -2694,8 +2695,6 @@ def without_fences(text: str) -> str:
 
 def block_end_pattern(line: str) -> str | None:
     """If this line, less its margin, opens a fence or an HTML block, a pattern that finds the block's end."""
-    if opening := re.match(RAW_TAG, line):
-        return rf"(?i)</{opening['tag']}>.*\n*"
     for start, end in BLOCK_END_BY_OPENING.items():
         if re.match(start, line):
             return end
