@@ -2711,12 +2711,13 @@ class BlockScanner:
         self.in_paragraph = False
         self.heading_end: re.Match[str] | None = None  # kept, or each paragraph would search afresh
 
-    def top_level_blocks(self) -> Iterator[tuple[int, int]]:
-        """The span of each fence and HTML block that no list item, paragraph or heading holds."""
+    def comment_blocks(self) -> Iterator[tuple[int, int]]:
+        """The span of each block that opens with a comment, and that no other block holds."""
         last_comment = self.text.rfind("<!--")
         while self.position <= last_comment:
             start = self.position
-            line = self._take_line()
+            self.position = next_line_start(self.text, start)
+            line = self.text[start : self.position].rstrip("\n").expandtabs(4)
             if self._continue_block(line):
                 continue
             self.item_indent = None
@@ -2731,12 +2732,8 @@ class BlockScanner:
             if not end:
                 return
             self.position = end.end()
-            yield start, self.position
-
-    def _take_line(self) -> str:
-        start = self.position
-        self.position = next_line_start(self.text, start)
-        return self.text[start : self.position].rstrip("\n").expandtabs(4)
+            if starts_like(line, " *<!--"):
+                yield start, self.position
 
     def _continue_block(self, line: str) -> bool:
         """Give the line to the open block, if it belongs there."""
@@ -2771,9 +2768,7 @@ class BlockScanner:
 
 def comment_spans(text: str) -> Iterator[tuple[int, int]]:
     """What the client drops as comments: a whole block, or its comments if it has other text too."""
-    for start, end in BlockScanner(text).top_level_blocks():
-        if not text[start:end].lstrip(" ").startswith("<!--"):
-            continue
+    for start, end in BlockScanner(text).comment_blocks():
         comments_end = text.rindex("-->", start, end) + len("-->")
         other_text = re.sub(COMMENT, "", text[start:comments_end]) + text[comments_end:end]
         if other_text.strip(BLANKS):
