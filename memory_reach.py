@@ -3606,23 +3606,27 @@ def match_prefix(prefix: str, paths: Iterable[str]) -> PrefixMatch:
     return PrefixMatch(prefix, len(matches), as_written, normalized, len(lost), siblings)
 
 
+def snapshots_in(report: Json) -> dict[str, Snapshot]:
+    """The folders and listings in what `check --json` prints, by their real paths."""
+    snapshots = {}
+    for folder in report["folders"]:
+        notes = folder["notes"]
+        buried = [name for name, note in notes.items() if note["steps"] is None or note["steps"] > REACH]
+        snapshots[os.path.realpath(usable_path(folder["path"]))] = Snapshot("folder", notes, buried)
+    for listing in report.get("listings", []):
+        snapshots[os.path.realpath(usable_path(listing["path"]))] = Snapshot("listing", listing["memories"])
+    return snapshots
+
+
 def read_baseline(path: str) -> dict[str, Snapshot]:
-    """The folders and listings of an earlier `check --json`, by their real paths."""
     advice = "save one with `check --json`"
     report, *more = read_json(path)
     if more or not isinstance(report, dict) or report.get("schema") != SCHEMA:
         raise ReachError(f"not a report of this tool with schema {SCHEMA}; update this tool, or {advice}")
-    baseline = {}
     try:
-        for folder in report["folders"]:
-            notes = folder["notes"]
-            buried = [name for name, note in notes.items() if note["steps"] is None or note["steps"] > REACH]
-            baseline[os.path.realpath(usable_path(folder["path"]))] = Snapshot("folder", notes, buried)
-        for listing in report.get("listings", []):
-            baseline[os.path.realpath(usable_path(listing["path"]))] = Snapshot("listing", listing["memories"])
+        return snapshots_in(report)
     except (AttributeError, KeyError, TypeError, ReachError) as error:
         raise ReachError(f"not a whole `check` report ({error!r}); {advice}") from error
-    return baseline
 
 
 def is_on_disk(folder: str, name: str) -> bool:
@@ -4818,9 +4822,7 @@ def gather(options: Options) -> Run:
             return visit_all(options)
         baseline = read_baseline(options.baseline)
         run = visit_all(options)
-        now = {os.path.realpath(audit.path): Snapshot("folder", audit.notes, audit.buried) for audit in run.audits}
-        for listing in filter(None, (report.listing for report in run.reports)):
-            now[os.path.realpath(listing.path)] = Snapshot("listing", listing.memories)
+        now = snapshots_in(run_json(run))
         is_one_against_one = len(baseline) == 1 and len(now) == 1
         if is_one_against_one and not options.all and not run.errors:  # a copy, a move, or a later listing
             baseline = dict(zip(now, baseline.values()))
