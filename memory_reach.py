@@ -4440,21 +4440,20 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
 
 
 def fields_of(record: Any, *names: str) -> Json:
-    return {name: getattr(record, name) for name in names}
+    """With no record, each is None."""
+    return {name: record and getattr(record, name) for name in names}
 
 
 def audit_json(audit: Audit) -> Json:
-    no_route = {"steps": None, "via": None}
     entry: Json = {
         "path": audit.path,
         "kind": "project",
         "project": audit.project,
         "index": audit.index_size._asdict(),
         "counts": audit.counts._asdict(),
-        "notes": dict.fromkeys(audit.notes, no_route),
+        "notes": {name: fields_of(route, "steps", "via") for name, route in audit.notes.items()},
         "findings": [fields_of(finding, "code", "file", "line", "message") for finding in audit.findings],
     }
-    entry["notes"].update((name, route._asdict()) for name, route in audit.notes.items() if route)
     if audit.subagent:
         entry["kind"] = "subagent"
     return entry
