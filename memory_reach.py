@@ -4285,21 +4285,6 @@ def print_strays(out: Screen, strays: Sequence[Stray]) -> None:
         out.prose(SHARING_ADVICE)
 
 
-def print_request(out: Screen, options: Options, run: Run, audit: Audit) -> None:
-    """The edits that take judgement go to the person's own agent."""
-    needs_an_edit = any(finding.file == INDEX or finding.code == "unmerged-index" for finding in audit.findings)
-    if is_never_loaded(audit.findings) or not needs_an_edit:
-        return
-    command = command_on(options, ["check", "--strict", run.arguments[audit.path]])
-    out.step(
-        "Editing the index takes judgement. To have your agent do it, paste this into Claude Code:",
-        f"Back up {os.path.join(audit.path, INDEX)} under a name that does not end in .md. "
-        f"Then run `{command}` and fix what it finds until it exits 0. "
-        "Keep every standing rule in the index, and each entry for a feedback or user note. "
-        "Move text into notes word for word, and delete no fact.",
-    )
-
-
 def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: Sequence[Audit]) -> None:
     """`troubled` has the worst last."""
     # No archive helps a folder that nothing loads.
@@ -4307,11 +4292,22 @@ def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: S
         advice = "To bring the buried notes back, start with a preview, which writes nothing:"
         out.step(advice, archive_command(options, run, with_buried))
     with_findings = [audit for audit in troubled if audit.has_index and audit.findings]
-    if len(run.audits) == 1:
-        print_request(out, options, run, run.audits[0])
-    elif with_findings:
-        command = command_on(options, ["check", run.arguments[with_findings[-1].path]])
-        out.step("To see all of a folder's findings, each with its advice:", command)
+    if not with_findings:
+        return
+    worst = with_findings[-1]
+    argument = run.arguments[worst.path]
+    needs_an_edit = any(finding.file == INDEX or finding.code == "unmerged-index" for finding in worst.findings)
+    if len(run.audits) > 1:
+        out.step("To see all of a folder's findings, each with its advice:", command_on(options, ["check", argument]))
+    elif needs_an_edit and not is_never_loaded(worst.findings):
+        command = command_on(options, ["check", "--strict", argument])
+        out.step(
+            "Editing the index takes judgement. To have your agent do it, paste this into Claude Code:",
+            f"Back up {os.path.join(worst.path, INDEX)} under a name that does not end in .md. "
+            f"Then run `{command}` and fix what it finds until it exits 0. "
+            "Keep every standing rule in the index, and each entry for a feedback or user note. "
+            "Move text into notes word for word, and delete no fact.",
+        )
 
 
 def print_check_report(out: Screen, options: Options, run: Run) -> None:
