@@ -4042,9 +4042,10 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
     share = percentage(counts.beyond, counts.notes)
     out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
     if other := audit.other_unit:
-        role = {"chars": "the client's exact cut", "bytes": "the cautious default"}[OTHER_UNIT[unit]]
-        result = f"{other.lines_past_cut} line(s) past the cut and {other.beyond} buried"
-        out.prose(f"  --unit {OTHER_UNIT[unit]}, {role}, gives {result}")
+        out.prose(
+            f"  --unit {OTHER_UNIT[unit]} gives {other.lines_past_cut} line(s) past the cut and {other.beyond} buried; "
+            "chars is the client's exact cut, and bytes the cautious default"
+        )
 
 
 def print_chart(out: Screen, audit: Audit) -> None:
