@@ -4552,20 +4552,19 @@ def hook_json(options: Options, run: Run) -> Json:
 # ======================================================================================
 
 
-CHECK_EXAMPLES = """\
+HELP_EPILOG = """\
+examples:
   memory-reach check                    this project's memory
   memory-reach check --all              every folder on this machine
   memory-reach check --why old_note.md  a note's route, or why it has none
   memory-reach check --json > base.json, and later: check --baseline base.json
-"""
-ARCHIVE_EXAMPLES = """\
   memory-reach archive                  preview the fix for this project
   memory-reach archive --all --apply    fix every folder that needs it
   memory-reach archive --undo --apply   take the fix out again
+
+exit codes: 0 fine, 1 buried notes or, with --strict, any finding (check only),
+            2 error or refusal
 """
-EXIT_CODES = (
-    "exit codes: 0 fine, 1 buried notes or, with --strict, any finding (check only),\n            2 error or refusal"
-)
 CLASHING_FLAGS = {
     "hook": ("json", "why", "baseline", "prefix", "undo", "force"),
     "undo": ("force",),
@@ -4574,22 +4573,20 @@ CLASHING_FLAGS = {
 
 
 class Parser(argparse.ArgumentParser):
-    def __init__(self, examples: str, **settings: Any) -> None:
+    def __init__(self, **settings: Any) -> None:
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=79)  # asking the terminal slows every start
-        epilog = f"examples:\n{examples}\n{EXIT_CODES}"
-        super().__init__(epilog=epilog, formatter_class=formatter, allow_abbrev=False, **settings)
+        super().__init__(epilog=HELP_EPILOG, formatter_class=formatter, allow_abbrev=False, **settings)
 
     def error(self, message: str) -> NoReturn:
         raise ReachError(f"{message}; see `{self.prog} --help`")
 
 
 def build_parser() -> Parser:
-    about = "Find Claude Code notes that have drifted out of reach."
-    parser = Parser(CHECK_EXAMPLES + ARCHIVE_EXAMPLES, prog="memory-reach", description=about)
+    parser = Parser(prog="memory-reach", description="Find Claude Code notes that have drifted out of reach.")
     parser.add_argument("--version", action="version", version=f"memory-reach {__version__}")
     commands = parser.add_subparsers(dest="command", required=True, metavar="check|archive")
-    to_check = commands.add_parser("check", help="report the buried notes", examples=CHECK_EXAMPLES).add_argument
-    to_archive = commands.add_parser("archive", help="bring them back in reach", examples=ARCHIVE_EXAMPLES).add_argument
+    to_check = commands.add_parser("check", help="report the buried notes").add_argument
+    to_archive = commands.add_parser("archive", help="bring them back in reach").add_argument
     for add in to_check, to_archive:
         add("folders", nargs="*", metavar="FOLDER", help="a memory folder, its index, or a project (default: this one)")
         add("--all", action="store_true", help="every memory folder on this machine")
