@@ -4357,8 +4357,10 @@ def print_plan(out: Screen, archived: Archived) -> None:
     details = archived.details
     out.line(f"  the archive lists {counted(archived.listed, 'note')}")
     if archived.listed:
-        out.prose("  That is all that the loaded index does not name. `check` may count fewer in the archive tier:")
-        out.prose("  it leaves out those that another note already brings within two steps.")
+        out.prose(
+            "  That is all that the loaded index does not name. `check` may count fewer in the archive tier: "
+            "it leaves out those that another note already brings within two steps."
+        )
     out.names("added", details.added)
     out.names("dropped", details.dropped)
     pushed = [f"{number}: {text:.70}" for number, text in details.pushed.items()]

@@ -3463,7 +3463,7 @@ class Reports(Case):
 
     def test_archive_says_why_it_lists_more_notes_than_check_counts_in_its_tier(self):
         folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
-        self.assertRegex(self.cli("archive", folder).out, "lists 2 notes\n.*fewer in the archive tier:\n.*another note")
+        self.assertRegex(self.cli("archive", folder).out, "lists 2 notes\n.*fewer in the archive tier: .*another note")
 
     def test_archive_shows_the_folders_with_work_and_the_pointer_once(self):
         idle = self.folder(HEALTHY)
