@@ -1694,7 +1694,7 @@ class Catalog:
         self.paths = dict.fromkeys([INDEX, ARCHIVE, *titles])
         self.own_names = own_names
         self.is_own = is_own
-        self.by_loose_path = group_by(loose, self.paths)
+        self.by_path = cache(partial(group_by, items=self.paths))  # a table for each fold, made when it is needed
         self.by_base_name = cache(self._by_base_name)
         self.by_title = group_by(titles.__getitem__, filter(titles.get, titles))
         self.odd_spellings = odd_spellings(titles)
@@ -1761,17 +1761,15 @@ class Catalog:
 
     def find_file(self, path: str, directory: str, loosest: Fold = caseless) -> Candidates:
         """What lies at the first location that holds anything, else in any subfolder. An exact match comes first."""
-        if loose(base_name(path)) not in self.by_base_name(
-            loose
-        ):  # as with most words, so this is worth knowing at once
+        # Most words name no file, so that is worth knowing at once.
+        if loose(base_name(path)) not in self.by_base_name(loose):
             return ()
         locations = self.locations(path, directory)
         if locations[0] in self.paths:  # to the letter, even if another name is the same in NFC
             return [locations[0]]
         for fold in nfc, loosest:
             for location in locations:
-                similar = self.by_loose_path.get(loose(location), ())
-                if candidates := [other for other in similar if fold(other) == fold(location)]:
+                if candidates := self.by_path(fold).get(fold(location)):
                     return candidates
             if in_subfolders := self.by_base_name(fold).get(fold(path)):
                 return in_subfolders
