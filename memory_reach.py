@@ -1539,14 +1539,9 @@ def opening_lines(body: str) -> list[str]:
     return lines[:OPENING_LINES]
 
 
-@cache
-def field_pattern(key: str) -> re.Pattern[str]:
-    return re.compile(rf"(?ix) \n {key}: {FIELD_VALUE}")
-
-
 def field_in(frontmatter: str, key: str) -> str:
     """A field's value as written. One that a note lacks is empty."""
-    field = field_pattern(key).search(frontmatter)
+    field = re.search(rf"(?ix) \n {key}: {FIELD_VALUE}", frontmatter)
     if not field and key in ("type", "modified"):  # these may stand under metadata:, on a line or in {braces}
         field = re.search(rf"(?i)(?<![\w-]){key}:([^,}}\n]*)", field_in(frontmatter, "metadata"))
     if field:
