@@ -3920,29 +3920,26 @@ def python_command(script: str) -> str:
 
 def our_command(*words: str) -> str:
     """This program with these arguments."""
-    if sys.platform == "win32" and re.search(LIVE_IN_QUOTES, "".join([__file__, *words])):
-        arguments = ", ".join(map(python_literal, [__file__, *words]))
+    words = (__file__, *words)
+    if sys.platform == "win32" and re.search(LIVE_IN_QUOTES, "".join(words)):
+        arguments = ", ".join(map(python_literal, words))
         return python_command(
             f"import runpy, sys; sys.argv = [{arguments}]; runpy.run_path(sys.argv[0], run_name='__main__')"
         )
-    start = f"{python_name()} {quoted(__file__)}"
-    directory, name = os.path.split(sys.argv[0])
-    if name in ("memory-reach", "memory-reach.exe") and directory in os.get_exec_path():
-        start = name
-    return " ".join([start, *map(quoted, words)])
+    return " ".join([python_name(), *map(quoted, words)])
 
 
-def command_on(options: Options, words: Iterable[str], *flags: str) -> str:
+def command_on(options: Options, *words: str) -> str:
     """A command that measures in the unit of this run."""
     if options.unit != "bytes":
-        return our_command(*words, "--unit", options.unit, *flags)
-    return our_command(*words, *flags)
+        return our_command(*words, "--unit", options.unit)
+    return our_command(*words)
 
 
 def archive_command(options: Options, run: Run, folders: Iterable[str], *flags: str) -> str:
     if options.all and not options.folders:
-        return command_on(options, ["archive", "--all"], *flags)
-    return command_on(options, ["archive", *(run.arguments[folder] for folder in folders)], *flags)
+        return command_on(options, "archive", "--all", *flags)
+    return command_on(options, "archive", *(run.arguments[folder] for folder in folders), *flags)
 
 
 def holds_symlink(folder: str) -> bool:
@@ -4292,9 +4289,9 @@ def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: S
     argument = run.arguments[worst.path]
     needs_an_edit = any(finding.file == INDEX or finding.code == "unmerged-index" for finding in worst.findings)
     if len(run.audits) > 1:
-        out.step("To see all of a folder's findings, each with its advice:", command_on(options, ["check", argument]))
+        out.step("To see all of a folder's findings, each with its advice:", command_on(options, "check", argument))
     elif needs_an_edit and not is_never_loaded(worst.findings):
-        command = command_on(options, ["check", "--strict", argument])
+        command = command_on(options, "check", "--strict", argument)
         out.step(
             "Editing the index takes judgement. To have your agent do it, paste this into Claude Code:",
             f"Back up {os.path.join(worst.path, INDEX)} under a name that does not end in .md. "
@@ -4515,7 +4512,7 @@ def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]
     if reach and reach.lines_past_cut:
         fact = f"In {path}, {lines_past_cut_text(reach)}."
         yield News(
-            for_person=f"{fact} To see what to do: {command_on(options, ['check', run.arguments[path]])}",
+            for_person=f"{fact} To see what to do: {command_on(options, 'check', run.arguments[path])}",
             for_agent=f"{fact} Search that file when its loaded part has nothing on a topic.",
         )
     for finding in report.findings:
