@@ -2446,10 +2446,7 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
     yield from folder.place.findings
     if folder.index is None and folder.notes:
-        advice = "create it, even empty, and run `archive`"
-        for name in folder.notes:
-            if name.lower() == INDEX.lower():
-                advice = f"rename {name} to {INDEX}"
+        advice = f"rename memory.md to {INDEX} if there is one, or else create it, even empty, and run `archive`"
         yield from stranded(f"there is no index, so nothing loads these notes; {advice}")
     for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
         message = (
