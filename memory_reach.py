@@ -3150,15 +3150,10 @@ def require_folder(path: str, may_lack_index: bool) -> None:
         raise ReachError(f"this is a file; give the folder that holds {INDEX}")
     if may_lack_index or file_type(os.path.join(path, INDEX)):
         return
-    if looks_like_memory(path):
-        raise ReachError(f"no {INDEX} here, so any notes are stranded; create it, or run `check --all` to find folders")
-    for meant in os.path.join(path, "memory"), Finder(working_directory()).current(path).path:
-        if holds_any(meant, INDEX):
-            raise ReachError(f"no {INDEX} here; this project's memory folder is {meant}")
-    raise ReachError(
-        f"no {INDEX} here; if this is a project, its memory folder would be {meant}, which has none yet; "
-        "if it is a memory folder, its notes are stranded until it has an index"
-    )
+    meant = "run `check --all` to find folders"
+    if not looks_like_memory(path):
+        meant = f"if this is a project, its memory folder would be {Finder(working_directory()).current(path).path}"
+    raise ReachError(f"no {INDEX} here, so any notes in it are stranded until it has one; {meant}")
 
 
 def absolute(argument: str) -> str:
