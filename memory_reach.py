@@ -4035,28 +4035,22 @@ def print_chart(out: Screen, audit: Audit) -> None:
 
     by_step = Counter(min(route.steps, 4) for route in audit.notes.values() if route)
     counts = [by_step[1], by_step[2], by_step[3], by_step[4], audit.counts.no_route]
-    full, empty = "\N{FULL BLOCK}\N{MIDDLE DOT}"
-    if out.showable(full + empty) != full + empty:
-        full, empty = "#."
     out.line()
     for label, count in zip(CHART_LABELS, counts):
         length = ceil(BAR_WIDTH * count / max(audit.counts.notes, 1))
-        row = f"  {label:<12}{(full * length).ljust(BAR_WIDTH, empty)} {count:>6}"
+        row = f"  {label:<12}{'#' * length:.<{BAR_WIDTH}} {count:>6}"
         if count and label in CHART_LABELS[REACH:]:
-            out.line(f"{row}  buried", "red")
-        else:
-            out.line(row)
+            row += "  buried"
+        out.line(row)
     out.line()
 
 
 def buried_names(audit: Audit) -> list[str]:
-    """Each with the reason, unless that is simply that nothing leads to it."""
+    """Those that the index names past the cut are marked, as their remedy is another."""
     names = []
     for name in audit.buried:
         if name in audit.named_past_cut:
             names.append(f"{name} (named past the cut)")
-        elif route := audit.notes[name]:
-            names.append(f"{name} (step {route.steps})")
         else:
             names.append(name)
     return names

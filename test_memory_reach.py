@@ -3308,10 +3308,10 @@ class Reports(Case):
         self.assertIn("  buried: 2\n    lost.md\n    n201.md (named past the cut)\n", self.cli("check", folder).out)
         self.assertIn("  buried: lost.md, n201.md\n", self.cli("check", folder, self.folder(HEALTHY)).out)
 
-    def test_notes_that_are_too_deep_are_listed_with_their_step(self):
+    def test_notes_that_are_too_deep_are_listed_and_charted(self):
         chain = {INDEX: "e.md", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
         told = self.cli("check", self.folder(chain), code=1).out
-        self.assertIn("buried: 3\n    a.md (step 5)\n    b.md (step 4)\n    c.md (step 3)\n", told)
+        self.assertIn("buried: 3\n    a.md\n    b.md\n    c.md\n", told)
         self.assertRegex(told, r"step 4\+ .* 2  buried")
 
     def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
@@ -3324,12 +3324,10 @@ class Reports(Case):
         command = self.cli("archive", folder, "--force", "--unit", "chars", code=0).out.splitlines()[-1]
         self.assertRegex(command, r"^  python3? \S*memory_reach.py\S? archive .* --force --apply --unit chars$")
 
-    def test_the_chart_fits_and_falls_back_to_ascii(self):
-        folder = self.folder(ONE_BURIED)
-        for encoding, block in ("utf-8", "█"), ("ascii", "#"):
-            chart = self.process("check", folder, env={"PYTHONIOENCODING": encoding}).out.splitlines()[5:10]
-            self.assertEqual([line.count(block) for line in chart], [15, 0, 0, 0, 15])
-            self.assertLessEqual(max(map(len, chart)), 80)
+    def test_the_chart_fits(self):
+        chart = self.cli("check", self.folder(ONE_BURIED)).out.splitlines()[5:10]
+        self.assertEqual([line.count("#") for line in chart], [15, 0, 0, 0, 15])
+        self.assertLessEqual(max(map(len, chart)), 80)
 
     def test_colour_is_for_terminals(self):
         folder = self.folder(ONE_BURIED)
@@ -3344,7 +3342,7 @@ class Reports(Case):
         piped = self.cli("check", folder).out
         shown = self.on_terminal("check", folder, columns=56)
         self.assertEqual(shown.split(), piped.split())
-        too_wide = [line for line in shown.splitlines() if len(line) > 56 and "·" not in line and "█" not in line]
+        too_wide = [line for line in shown.splitlines() if len(line) > 56 and "....." not in line]
         self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-3], piped.splitlines()[-1]])
 
     def test_the_next_commands_can_be_pasted(self):
