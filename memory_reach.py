@@ -876,19 +876,14 @@ def create_private(path: str, data: bytes, like: os.stat_result) -> None:
         require_durable(path, data)
 
 
-def hide_backups_from_git(folder: Folder) -> None:
-    directory = folder.path(BACKUPS)
-    path = os.path.join(directory, ".gitignore")
-    if file_type(directory) == stat.S_IFDIR and os.access(directory, os.W_OK) and not file_type(path):
-        create_private(path, GITIGNORE, os.stat(directory))
-
-
 def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str:
     directory = folder.path(BACKUPS)
     with suppress(FileExistsError):
         os.mkdir(directory, 0o700)
     give_owner(directory, os.stat(folder.place.path))
-    hide_backups_from_git(folder)
+    gitignore = os.path.join(directory, ".gitignore")
+    if not file_type(gitignore):
+        create_private(gitignore, GITIGNORE, os.stat(directory))
     number = 1
     if backups := list_backups(folder, file):
         newest = backups[-1]
@@ -902,7 +897,6 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
 
 def tidy_backups(folder: Folder, changes: list[Change]) -> None:
     """Prune the routine backups, and mark a forced one that has been put back."""
-    hide_backups_from_git(folder)  # also those that version 0.1.0 made
     for change in changes:
         backups = list_backups(folder, change.file)
         routine = [backup for backup in backups if backup.kind == "bak"]

@@ -1203,7 +1203,7 @@ class StoredFormats(Case):
                     self.assertEqual(users_files(undone), original)
 
     def test_an_existing_backup_folder_gets_its_gitignore(self):
-        folder = self.folder({**HEALTHY, f"{BACKUPS}/MEMORY.md.000001.bak": ""})
+        folder = self.folder({**ONE_BURIED, f"{BACKUPS}/MEMORY.md.000001.bak": ""})
         self.apply(folder)
         self.assertEqual(text_of(folder / BACKUPS / ".gitignore"), "*\n")
 
@@ -4042,7 +4042,7 @@ class Trust(unittest.TestCase):
         on_the_way = {"main", "run_command", "gather", "visit_all", "report_on_each", "report_on", "archive_report"}
         self.assertEqual(self.who_can_write(self.SOURCE), {"archive", "archive_place", *on_the_way})
         line = "    yield from encoding_findings(folder)\n"
-        spoiled = self.SOURCE.replace(line, line + "    hide_backups_from_git(folder)\n")
+        spoiled = self.SOURCE.replace(line, line + "    tidy_backups(folder, [])\n")
         self.assertIn("check", self.who_can_write(spoiled))
 
     def test_no_write_comes_below_the_writing_sections(self):
