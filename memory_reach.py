@@ -4392,12 +4392,9 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
         flags = [f"--{flag}" for flag in ("undo", "force") if getattr(options, flag)]
         command = archive_command(options, run, planned, *flags, "--apply")
         out.step("This was a preview. To carry it out:", command)
-    # Undo takes back every run, so it is no way back from a later one.
-    created = [archived.path for archived in folders if was_created(archived)]
-    if created:
-        if any(archived.details.pointer or archived.listed for archived in folders if not was_created(archived)):
-            options = options._replace(all=False)  # or it would take older archives out too
-        out.step("To undo it:", archive_command(options, run, created, "--undo", "--apply"))
+    # Undo takes back every run, so it is no way back from a later one, and --all would take older archives out too.
+    if created := [run.arguments[archived.path] for archived in folders if was_created(archived)]:
+        out.step("To undo it:", command_on(options, "archive", *created, "--undo", "--apply"))
 
 
 # ======================================================================================

@@ -1515,7 +1515,6 @@ class ApplyAndUndo(Case):
         told = self.cli("archive", "--all", "--apply", code=0).out
         self.assertRegex(told, r"Buried: 2 before, 0 after.*\n.*\n.* archive \S*three\S* \S*two\S* --undo --apply\n\Z")
         self.assertIn("Buried: 0 before, 3 after", self.cli("archive", "--all", "--undo", "--apply").out)
-        self.assertTrue(self.cli("archive", "--all", "--apply").out.endswith(" archive --all --undo --apply\n"))
 
     def test_undo_is_offered_only_by_the_run_that_made_the_archive(self):
         for files in ONE_BURIED, {**ONE_BURIED, ARCHIVE: "mine"}:
