@@ -2575,7 +2575,7 @@ class TheCurrentProject(FolderCase):
         project, _ = self.repository()
         memory = write(self.memory_of(project), ONE_BURIED)
         self.assert_refused("stranded", "archive", write(project / "memory", {}), "--apply")
-        self.assert_refused(f"is {memory}", "archive", write(project / "notes", {"a.md": ""}), "--apply")
+        self.assert_refused(f"would be {memory}", "archive", write(project / "notes", {"a.md": ""}), "--apply")
 
     def test_a_project_with_an_index_of_its_own_is_refused_with_an_argument_for_each_meaning(self):
         project = write(self.home / "shop", {".git/HEAD": "", INDEX: "# Ours\n", "node_modules/x/README.md": ""})
@@ -3341,7 +3341,7 @@ class Reports(Case):
         piped = self.cli("check", folder).out
         shown = self.on_terminal("check", folder, columns=56)
         self.assertEqual(shown.split(), piped.split())
-        too_wide = [line for line in shown.splitlines() if len(line) > 56 and "....." not in line]
+        too_wide = [line for line in shown.splitlines() if len(line) > 56 and not re.search("[#.]{30}", line)]
         self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-3], piped.splitlines()[-1]])
 
     def test_the_next_commands_can_be_pasted(self):
