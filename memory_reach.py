@@ -3687,15 +3687,10 @@ def first_mentions(folder: Folder, source: str, name: str) -> dict[Fate, Mention
 
 def note_called(folder: Folder, asked: str) -> str:
     """The one note that a person means by this name."""
-    from difflib import get_close_matches
-
     candidates = folder.catalog.find_file(asked.replace(os.sep, "/"), "") or folder.catalog.find_wikilink(asked, "")
     notes = [name for name in candidates if name in folder.notes]
     if len(notes) == 1:
         return notes[0]
-    if not notes:
-        notes_by_stem = {loose(stem_of(name)): name for name in folder.notes}
-        notes = [notes_by_stem[stem] for stem in get_close_matches(loose(stem_of(asked)), notes_by_stem)]
     advice = "give a note's file name"
     if notes:
         advice = f"did you mean {' or '.join(notes)}?"

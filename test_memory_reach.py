@@ -3483,7 +3483,6 @@ class Reports(Case):
         }.items():
             self.assertIn(answer, self.cli("check", folder, "--why", note, code=1).out)
         self.assertEqual(self.audit(folder, "--why", "b.md")["why"]["mentions"][1]["line"], 2)
-        self.assert_refused("did you mean friend.md", "check", folder, "--why", "freind.md")
         self.assert_refused("x/twin.md or y/twin.md", "check", folder, "--why", "twin")
         self.assert_refused("give a note's file name", "check", folder, "--why", "qqq")
 
