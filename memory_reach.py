@@ -4134,7 +4134,6 @@ def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> Non
 
 # What the table says for each finding, the gravest first.
 TROUBLE_BY_CODE = {
-    "no-index": f"no {INDEX}",  # no finding, but a cause of `stranded`
     "no-project": "project not found",
     "stranded": "never loaded",
     "unmerged-index": "old index",
@@ -4171,9 +4170,7 @@ def severity(audit: Audit) -> tuple[int, int]:
 
 def what_is_wrong(audit: Audit) -> str:
     codes: set[str] = {finding.code for finding in audit.findings}
-    if not audit.has_index:
-        codes.add("no-index")
-    elif len(audit.buried) > len(audit.named_past_cut):
+    if len(audit.buried) > len(audit.named_past_cut):
         codes.add("unindexed")
     troubles = [trouble for code, trouble in TROUBLE_BY_CODE.items() if code in codes]
     if len(troubles) > 2:

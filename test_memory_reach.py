@@ -3316,7 +3316,7 @@ class Reports(Case):
     def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
         write(self.memory_of(self.home), {"a.md": ""})
         told = self.cli("check", "--all", self.root / "typo", code=2).out
-        self.assertRegex(told, r"\n +1 +1 +0  no MEMORY.md, never loaded +~\nTotal: 1 folder, .*; 1 not checked\n")
+        self.assertRegex(told, r"\n +1 +1 +0  never loaded, notes not indexed +~\nTotal: 1 folder, .*; 1 not checked\n")
 
     def test_the_next_command_keeps_the_flags(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
