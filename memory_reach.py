@@ -15,7 +15,7 @@ What it reads:
     on the way to each project; and the dates of a project's top-level files. It reads no transcript.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
   - A baseline or listing that you name, a hook's event on stdin, and before a write Linux's mount table.
-  - Environment variables: the client's own (CLAUDE_*), and those for home, PATH and the terminal.
+  - Environment variables: the client's own (CLAUDE_*), and those for home, PATH and the terminal's width.
 
 What it changes, and only under `archive --apply`:
   - It creates, replaces or removes memory-archive-index.md, and one pointer line in MEMORY.md. If
@@ -3721,8 +3721,6 @@ def trace_note(folder: Folder, asked: str) -> Why:
 # ======================================================================================
 
 
-Colour = Literal["red", "green", "yellow", "bold"]
-ANSI_BY_COLOUR: dict[Colour, int] = {"red": 31, "green": 32, "yellow": 33, "bold": 1}
 BAR_WIDTH = 30
 
 
@@ -3811,31 +3809,25 @@ class Screen:
         self.stream = stream or TextIOWrapper(BytesIO(), "utf-8")  # which nobody reads
         self.show = show
         self.encoding = getattr(stream, "encoding", None) or "utf-8"
-        self.is_terminal = self.stream.isatty()
-        is_old_console = os.name == "nt" and "WT_SESSION" not in os.environ
-        self.is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or is_old_console
 
     def showable(self, text: str) -> str:
         return visible(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
-    def line(self, text: str = "", colour: Colour | None = None) -> None:
+    def line(self, text: str = "") -> None:
         """Print one line as it is, however long."""
-        text = self.showable(text)
-        if colour and self.is_terminal and not self.is_plain:
-            text = f"\x1b[{ANSI_BY_COLOUR[colour]}m{text}\x1b[0m"
-        self.stream.write(text + "\n")
+        self.stream.write(self.showable(text) + "\n")
 
-    def prose(self, text: str, colour: Colour | None = None) -> None:
+    def prose(self, text: str) -> None:
         """Print a sentence, wrapped if this is a terminal."""
         lines = [text]
-        if self.is_terminal:
+        if self.stream.isatty():
             from shutil import get_terminal_size
             from textwrap import wrap
 
             width = get_terminal_size().columns
             lines = wrap(visible(text), width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
         for line in lines:
-            self.line(line, colour)
+            self.line(line)
 
     def names(self, title: str, names: Sequence[str]) -> None:
         """Print a list, capped by --show."""
@@ -3998,7 +3990,7 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
     """People grep for these three lines: their wording is fixed."""
     index = audit.index_size
     counts = audit.counts
-    out.line(audit.path, "bold")
+    out.line(audit.path)
     out.line(
         f"  {INDEX} (as measured): {index.lines} lines, {index.size_in(unit):,} {unit}; "
         f"{index.lines_past_cut} line(s) past the load cut ({MAX_LINES} lines / {MAX_SIZE:,} {unit})"
@@ -4007,11 +3999,8 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
         f"  notes: {counts.notes}   named in the loaded index: {counts.in_index}   "
         f"named by a file the index names: {counts.via_file}   listed in the archive tier: {counts.in_archive}"
     )
-    colour: Colour = "green"
-    if counts.beyond:
-        colour = "red"
     share = percentage(counts.beyond, counts.notes)
-    out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
+    out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)")
     if other := audit.other_unit:
         out.prose(
             f"  --unit {OTHER_UNIT[unit]} gives {other.lines_past_cut} line(s) past the cut and {other.beyond} buried; "
@@ -4052,9 +4041,9 @@ def print_findings(out: Screen, findings: Iterable[Finding], most: int) -> None:
         if out.show:
             shown = group[:most]
         for finding in shown:
-            out.prose(f"  {code}: {file_and_line(finding.file, finding.line)}: {finding.message}", "yellow")
+            out.prose(f"  {code}: {file_and_line(finding.file, finding.line)}: {finding.message}")
         if len(shown) < len(group):
-            out.line(f"  {code}: {len(group) - len(shown)} more not shown", "yellow")
+            out.line(f"  {code}: {len(group) - len(shown)} more not shown")
 
 
 def print_why(out: Screen, why: Why) -> None:
@@ -4082,31 +4071,31 @@ def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
         out.line(row(match.prefix, match.substring, match.as_written, match.normalized, match.lost))
     for match in matches:
         if not match.prefix.endswith("/"):
-            out.line(f"  {match.prefix} lacks its final slash, so it matches nothing; write {match.prefix}/", "red")
+            out.line(f"  {match.prefix} lacks its final slash, so it matches nothing; write {match.prefix}/")
             out.names("siblings lost", [f"{name} ({count})" for name, count in match.siblings.items()])
 
 
 def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
     for drift in drifts:
         if not drift.in_baseline:
-            out.line(f"{drift.path} has no counterpart in the baseline, which matches folders by path", "bold")
+            out.line(f"{drift.path} has no counterpart in the baseline, which matches folders by path")
         elif drift.gone:
-            out.line(f"Since the baseline: {drift.path} has vanished", "bold")
+            out.line(f"Since the baseline: {drift.path} has vanished")
         elif drift.is_worse or drift.recovered:
-            out.line(f"Since the baseline: {drift.path}", "bold")
+            out.line(f"Since the baseline: {drift.path}")
         out.names("vanished", drift.vanished)
         out.names("newly buried", drift.newly_buried)
         out.names("recovered", drift.recovered)
     if not any(drift.in_baseline for drift in drifts):
-        out.prose("No folder matched the baseline, so nothing was compared; save a new one from here.", "yellow")
+        out.prose("No folder matched the baseline, so nothing was compared; save a new one from here.")
     elif not any(drift.is_worse for drift in drifts):
-        out.line("Since the baseline: nothing vanished and nothing is newly buried.", "green")
+        out.line("Since the baseline: nothing vanished and nothing is newly buried.")
     out.line()
 
 
 def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> None:
     if listing := report.listing:
-        out.line(listing.path, "bold")
+        out.line(listing.path)
         out.line(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
     elif audit := report.audit:
         print_summary(out, audit, unit)
@@ -4181,13 +4170,10 @@ def what_is_wrong(audit: Audit) -> str:
 def print_table(out: Screen, run: Run, troubled: Sequence[Audit]) -> None:
     """Each row shows the figures that decide its rank, and ends in an argument that leads to its folder."""
     width = max(len("what is wrong"), *(len(what_is_wrong(audit)) for audit in troubled))
-    out.line(f"buried  unloaded  lines cut  {'what is wrong':<{width}}  project", "bold")
+    out.line(f"buried  unloaded  lines cut  {'what is wrong':<{width}}  project")
     for audit in troubled:
-        colour: Colour = "yellow"
-        if audit.buried or is_never_loaded(audit.findings):
-            colour = "red"
         figures = f"{audit.counts.beyond:>6}  {notes_never_loaded(audit):>8}  {audit.index_size.lines_past_cut:>9}"
-        out.line(f"{figures}  {what_is_wrong(audit):<{width}}  {with_tilde(run.arguments[audit.path])}", colour)
+        out.line(f"{figures}  {what_is_wrong(audit):<{width}}  {with_tilde(run.arguments[audit.path])}")
 
 
 def totals_line(options: Options, run: Run, troubled: Sequence[Audit]) -> str:
@@ -4237,10 +4223,10 @@ def print_strays(out: Screen, strays: Sequence[Stray]) -> None:
     guesses = [stray for stray in strays if stray.guessed_from]
     for stray in strays:
         if not stray.guessed_from:
-            out.prose(stray_text(stray), "red")
+            out.prose(stray_text(stray))
             print_way_over(out, stray)
     for guess in guesses[: out.show]:
-        out.prose(stray_text(guess), "yellow")
+        out.prose(stray_text(guess))
         out.step("If it is, this says how to bring it over:", our_command("check", guess.path, guess.project))
     if len(guesses) > out.show:
         out.line(f"... and {len(guesses) - out.show} more guessed (--show N)")
@@ -4283,7 +4269,7 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
     if has_table:
         print_table(out, run, troubled)
     if has_table or (run.audits and not troubled):
-        out.line(totals_line(options, run, troubled), "bold")
+        out.line(totals_line(options, run, troubled))
         out.line()
     if run.drifts:
         print_drifts(out, run.drifts)
@@ -4333,11 +4319,11 @@ def print_plan(out: Screen, archived: Archived) -> None:
         out.prose(f"  {removed_text(details.removed)}")
     out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
     if is_never_loaded(archived.findings):
-        out.prose("  Nothing loads this folder, so its notes are still lost; `check` says what to do.", "red")
+        out.prose("  Nothing loads this folder, so its notes are still lost; `check` says what to do.")
 
 
 def print_archived(out: Screen, archived: Archived) -> None:
-    out.line(archived.path, "bold")
+    out.line(archived.path)
     if not has_work(archived):
         out.line(f"  nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried")
     else:
@@ -4351,7 +4337,7 @@ def print_archived(out: Screen, archived: Archived) -> None:
         if archived.after:
             print_plan(out, archived)
     for number, text in archived.details.leftovers.items():
-        out.prose(f"  {INDEX}:{number} still leads to the archive; that line is yours, so delete it yourself", "yellow")
+        out.prose(f"  {INDEX}:{number} still leads to the archive; that line is yours, so delete it yourself")
         if out.show:
             out.line(f"    {text:.200}")
     out.line()
@@ -4362,15 +4348,15 @@ def print_archive_totals(out: Screen, run: Run, folders: Sequence[Archived]) -> 
         out.line(f"The pointer line: {pointer}")
     if len(run.reports) > 1:
         idle = sum(1 for archived in folders if not has_work(archived))
-        out.line(f"Total: {len(run.reports)} folders, {idle} with nothing to do", "bold")
+        out.line(f"Total: {len(run.reports)} folders, {idle} with nothing to do")
         counting = [archived for archived in folders if archived.after and not is_never_loaded(archived.findings)]
         before = sum(archived.beyond_before for archived in counting)
         after = sum(archived.beyond_after or 0 for archived in counting)
-        out.prose(f"Buried: {before} before, {after} after, in the {len(counting)} that load and did not fail", "bold")
+        out.prose(f"Buried: {before} before, {after} after, in the {len(counting)} that load and did not fail")
     if too_long := [archived.after for archived in folders if archived.after and archived.after.lines_past_cut]:
         lines = sum(reach.lines_past_cut for reach in too_long)
         text = lines_past_cut_text(Reach(0, lines, sum(reach.lines_naming_no_note for reach in too_long)))
-        out.prose(f"In {counted(len(too_long), 'folder')}, {text}. `check` says what to do.", "yellow")
+        out.prose(f"In {counted(len(too_long), 'folder')}, {text}. `check` says what to do.")
 
 
 def print_archive_report(out: Screen, options: Options, run: Run) -> None:

@@ -174,7 +174,7 @@ class Case(unittest.TestCase):
         self.config = self.home / ".claude"
         self.numbers = itertools.count()
         self.managed = self.root / "managed"
-        ignored = ("CLAUDE", "NO_COLOR", "COLUMNS", "PYTHONUTF8", "PYTHONIOENCODING", "PYTHONUNBUFFERED", "GIT_")
+        ignored = ("CLAUDE", "COLUMNS", "PYTHONUTF8", "PYTHONIOENCODING", "PYTHONUNBUFFERED", "GIT_")
         kept = {key: value for key, value in os.environ.items() if not key.startswith(ignored)}
         scratch = {"HOME": str(self.home), "USERPROFILE": str(self.home), "TERM": "xterm"}
         scratch["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
@@ -3273,7 +3273,7 @@ class Reports(Case):
     def on_terminal(self, *args, columns=80):
         """What a terminal shows, of both streams."""
         screen = Terminal()
-        environment = {"COLUMNS": str(columns), "WT_SESSION": "a modern console, on Windows"}
+        environment = {"COLUMNS": str(columns)}
         with mock.patch.multiple(sys, stdout=screen, stderr=screen), mock.patch.dict(os.environ, environment):
             memory_reach.main(list(map(str, args)))
         return screen.getvalue()
@@ -3328,14 +3328,7 @@ class Reports(Case):
         self.assertEqual([line.count("#") for line in chart], [15, 0, 0, 0, 15])
         self.assertLessEqual(max(map(len, chart)), 80)
 
-    def test_colour_is_for_terminals(self):
-        folder = self.folder(ONE_BURIED)
-        self.assertRegex(self.on_terminal("check", folder), r"\A\x1b\[1m")
-        os.environ["NO_COLOR"] = "1"
-        self.assertNotIn("\x1b", self.on_terminal("check", folder))
-
     def test_a_terminal_gets_our_prose_wrapped_but_no_path_command_or_summary_line(self):
-        os.environ["NO_COLOR"] = "1"
         name = "a-name-that-is-never-broken-at-a-hyphen.md"
         folder = self.folder({INDEX: f"<!-- {name} -->\n" + filler(210), name: ""}, "a long name " * 4 + "x")
         piped = self.cli("check", folder).out
