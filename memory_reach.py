@@ -4336,10 +4336,8 @@ def print_archived(out: Screen, archived: Archived) -> None:
                 out.line(f"    backup: {outcome.backup}")
         if archived.after:
             print_plan(out, archived)
-    for number, text in archived.details.leftovers.items():
+    for number in archived.details.leftovers:
         out.prose(f"  {INDEX}:{number} still leads to the archive; that line is yours, so delete it yourself")
-        if out.show:
-            out.line(f"    {text:.200}")
     out.line()
 
 
