@@ -2500,8 +2500,7 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
     for source in folder.at_step_one.difference(long_notes):
         in_sight |= folder.named_by(source, folder.archive)
     for note in long_notes:
-        if not folder.named_by_note(note) <= in_sight:  # or else its start has nothing to add
-            in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
+        in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
     for note in long_notes:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
             fact = f"it names {counted(len(late), 'note')} only past one read (an estimated {ONE_READ:,} bytes)"
