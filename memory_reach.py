@@ -1335,8 +1335,8 @@ class Folder:
             else:
                 self.notes[name] = self._read_frontmatter(name)
         self.titles = {name: loose(scalar(field_in(frontmatter, "name"))) for name, frontmatter in self.notes.items()}
-        own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
-        self.catalog = Catalog(self.titles, own_names, self._is_own_directory)
+        self.own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
+        self.catalog = Catalog(self.titles, self._is_own_directory)
         self.prefilter = Prefilter(self.titles)
         self.archive = None
         if may_be(stat.S_IFREG, self.path(ARCHIVE)):
@@ -1429,6 +1429,8 @@ class Folder:
 
         Folders are copied and synced, so a path in a note is often the one that it had elsewhere.
         """
+        if base_name(written) not in self.own_names:
+            return False
         parent = parent_name(written)
         if parent in ("", ".", "..") or parent in map(parent_name, self.spellings):
             return True
@@ -1675,13 +1677,12 @@ class Catalog:
     `directory` is that of the naming file: empty, or with its final slash.
     """
 
-    def __init__(self, titles: dict[str, str], own_names: Collection[str], is_own: Callable[[str], bool]) -> None:
+    def __init__(self, titles: dict[str, str], is_own: Callable[[str], bool]) -> None:
         """`titles` holds each note's frontmatter `name:` in its loose form, by the note's path.
 
-        A path through a directory with one of `own_names` leads here, if `is_own` says so of its start.
+        A path leads here if `is_own` says that its start means this folder.
         """
         self.paths = dict.fromkeys([INDEX, ARCHIVE, *titles])
-        self.own_names = own_names
         self.is_own = is_own
         self.by_path = cache(partial(group_by, items=self.paths))  # a table for each fold, made when it is needed
         self.by_base_name = cache(self._by_base_name)
@@ -1715,7 +1716,7 @@ class Catalog:
             return locations
         steps = path.split("/")
         for depth in range(max(len(steps) - MAX_DEPTH - 1, 1), len(steps)):
-            if steps[depth - 1] in self.own_names and self.is_own("/".join(steps[:depth])):
+            if self.is_own("/".join(steps[:depth])):
                 locations.append("/".join(steps[depth:]))
         return [posixpath.normpath(location) for location in locations]
 
