@@ -3936,11 +3936,8 @@ def move_command(old: str, new: str, subfolder: str) -> str:
             "has_memory or [shutil.move(old + '/' + name, new) for name in names.difference(os.listdir(new))]; "
             f"shutil.move(old, {subfolder}) if os.listdir(old) else os.rmdir(old)"
         )
-    has_memory = holds_memory(new)
-    has_other_files = not has_memory and os.path.isdir(new) and os.listdir(new)  # such as .DS_Store, or .git
+    has_other_files = not holds_memory(new) and os.path.isdir(new) and os.listdir(new)  # such as .DS_Store, or .git
     old, new, subfolder = map(quoted, [old, new, subfolder])
-    if has_memory:
-        return f"mv {old} {subfolder}"
     take_its_place = f"rmdir {new} 2>/dev/null && mv {old} {new}"
     if has_other_files:
         take_its_place = (
