@@ -2372,12 +2372,11 @@ def link_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def dead_link_findings(folder: Folder, dead: list[Link]) -> Iterator[Finding]:
-    notes_by_base_name = group_by(base_name, folder.notes)
     notes_by_key = group_by(sameness_key, folder.notes)
     for link in dead:
         shown = link.shown
         candidates = link.candidates
-        same = notes_by_base_name.get(base_name(link.path)) or notes_by_key.get(sameness_key(link.path), [])
+        same = notes_by_key.get(sameness_key(link.path), [])
         message = f"{shown} does not exist; restore it, or unlink it and keep the text, which may be a fact's only copy"
         if len(candidates) > 1:
             message = f"{shown} fits both {candidates[0]} and {candidates[1]}; write the path of the one that you mean"
