@@ -4147,10 +4147,10 @@ def notes_never_loaded(audit: Audit) -> int:
     return 0
 
 
-def severity(audit: Audit) -> tuple[int, int]:
-    """How much fails to load, and then how much else is wrong."""
+def severity(audit: Audit) -> int:
+    """How much fails to load."""
     lost_notes = notes_never_loaded(audit) or audit.counts.beyond
-    return lost_notes + audit.index_size.lines_past_cut, len(audit.findings)
+    return lost_notes + audit.index_size.lines_past_cut
 
 
 def what_is_wrong(audit: Audit) -> str:
