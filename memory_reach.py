@@ -4044,10 +4044,8 @@ def print_findings(out: Screen, findings: Iterable[Finding], most: int) -> None:
 
 def print_why(out: Screen, why: Why) -> None:
     verdict = "has no route: nothing names it."
-    if why.steps and why.steps <= REACH:
-        verdict = f"is at step {why.steps}, in reach:"
-    elif why.steps:
-        verdict = f"is at step {why.steps}, so it is buried:"
+    if why.steps:
+        verdict = f"is at step {why.steps} (in reach means step 1 or 2):"
     elif why.mentions:
         verdict = "has no route, though it is named:"
     out.line()
