@@ -4045,7 +4045,7 @@ def print_findings(out: Screen, findings: Iterable[Finding], most: int) -> None:
 def print_why(out: Screen, why: Why) -> None:
     verdict = "has no route: nothing names it."
     if why.steps:
-        verdict = f"is at step {why.steps} (in reach means step 1 or 2):"
+        verdict = f"is at step {why.steps} (a note past step {REACH} is buried):"
     elif why.mentions:
         verdict = "has no route, though it is named:"
     out.line()

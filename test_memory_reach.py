@@ -713,7 +713,7 @@ class Prefilter(unittest.TestCase):
                 yield titles, before + name + after
 
     def scan(self, titles, text):
-        found = memory_reach.Catalog(titles, ["memory"], lambda written: True).scan(text, "")
+        found = memory_reach.Catalog(titles, lambda written: written.split("/")[-1] == "memory").scan(text, "")
         return {candidates[0] for candidates in found if len(candidates) == 1}
 
     def test_it_never_changes_what_the_grammar_finds(self):
@@ -3465,8 +3465,8 @@ class Reports(Case):
         folder = self.folder({INDEX: index, "a.md": "\n[[b]]", "b.md": "c.md", "alone.md": "\n\nfriend.md", **notes})
         append(folder / "a.md", " twin.md")
         for note, answer in {
-            "c": "step 3, so it is buried:\n    MEMORY.md:5 names a.md\n    a.md:2 names b.md\n    b.md:1 names c.md",
-            str(folder / "a.md"): "step 1, in reach",
+            "c": "is buried):\n    MEMORY.md:5 names a.md\n    a.md:2 names b.md\n    b.md:1 names c.md",
+            str(folder / "a.md"): "is at step 1 (",
             "late.md": "MEMORY.md:205, past the cut",
             "noted.md": "MEMORY.md:4, in a comment",
             "front.md": "MEMORY.md:2, in frontmatter",
