@@ -1062,10 +1062,7 @@ ADVICE_BY_ERRNO = {
     errno.EPERM: "check its owner, and that it is not locked against changes, and run again",
     errno.ENOSPC: "free some space on that disk and run again",
     errno.EDQUOT: "free some space within your quota and run again",
-    errno.EROFS: "mount that disk for writing and run again",
-    errno.EIO: "check the disk, or its network connection, and run again",
     errno.ENOENT: "it was moved or deleted meanwhile, so run again",
-    errno.ENAMETOOLONG: "shorten the path and run again",
     errno.EMFILE: "raise the limit on open files and run again",
 }
 

@@ -2112,7 +2112,7 @@ class Faults(Case):
         self.assertEqual(set(contents(folder / BACKUPS)), {".gitignore", "MEMORY.md.000001.bak"})
 
     def test_an_os_error_names_its_file_and_gives_advice_that_fits(self):
-        for code, advice in (errno.ENOSPC, "free some space"), (errno.EIO, "check the disk"):
+        for code, advice in (errno.ENOSPC, "free some space"), (errno.EIO, "check that file and its disk"):
             folder = self.folder({**ONE_BURIED, f"{BACKUPS}/.gitignore": "*"})
             with mock.patch("os.fsync", side_effect=OSError(code, "Cause")):
                 told = self.cli("archive", folder, "--apply", code=2).err
