@@ -1681,8 +1681,8 @@ class Catalog:
         """
         self.paths = dict.fromkeys([INDEX, ARCHIVE, *titles])
         self.is_own = is_own
-        self.by_path = cache(partial(group_by, items=self.paths))  # a table for each fold, made when it is needed
-        self.by_base_name = cache(self._by_base_name)
+        self.by_loose_path = group_by(loose, self.paths)
+        self.by_base_name = cache(self._by_base_name)  # a table for each fold, made when it is needed
         self.by_title = group_by(titles.__getitem__, filter(titles.get, titles))
         self.odd_spellings = odd_spellings(titles)
         # A text may spell each accent as a character of its own, and İ folds to a letter that has none.
@@ -1756,7 +1756,8 @@ class Catalog:
             return [locations[0]]
         for fold in nfc, loosest:
             for location in locations:
-                if candidates := self.by_path(fold).get(fold(location)):
+                similar = self.by_loose_path.get(loose(location), ())
+                if candidates := [other for other in similar if fold(other) == fold(location)]:
                     return candidates
             if in_subfolders := self.by_base_name(fold).get(fold(path)):
                 return in_subfolders
