@@ -2438,8 +2438,10 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
     yield from folder.place.findings
     if folder.index is None and folder.notes:
-        advice = f"rename memory.md to {INDEX} if there is one, or else create it, even empty, and run `archive`"
-        yield from stranded(f"there is no index, so nothing loads these notes; {advice}")
+        yield from stranded(
+            "there is no index, so nothing loads these notes; "
+            f"rename memory.md to {INDEX} if there is one, or else create it, even empty, and run `archive`"
+        )
     for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
         message = (
             f"a subfolder that was brought over holds its old {INDEX}, which does not load; copy the lines that should "
@@ -3443,8 +3445,9 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
                 dated = folder
             with suppress(*FAILURES):
                 written = os.stat(dated).st_mtime
-                if clue == SAME_NAME or not sparing or predates(root, written):
-                    yield Stray(folder, own, root, False, clue, len(list_folder(folder, set())), written)
+                notes = len(list_folder(folder, set()))
+                if notes and (clue == SAME_NAME or not sparing or predates(root, written)):
+                    yield Stray(folder, own, root, False, clue, notes, written)
 
 
 # ======================================================================================
@@ -4708,7 +4711,6 @@ def find_strays(finder: Finder, places: list[Place], projects: list[str], option
                 strays += strays_of(finder, project, sparing=options.hook)
     # The name of a long path's folder is known only if the client has made one that fits, and no more.
     strays = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
-    strays = [stray for stray in strays if stray.notes or not stray.guessed_from]  # only a guess has a count
     return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
