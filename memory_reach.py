@@ -3133,7 +3133,8 @@ def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
 
 def require_folder(path: str, may_lack_index: bool) -> None:
     """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
-    if link := dangling_link(os.path.join(usable_path(path), INDEX)):
+    index = os.path.join(usable_path(path), INDEX)
+    if link := dangling_link(index):
         target = os.readlink(link)
         raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
     found_type = file_type(path, follow_symlinks=True)
@@ -3141,7 +3142,7 @@ def require_folder(path: str, may_lack_index: bool) -> None:
         raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
     if found_type != stat.S_IFDIR:
         raise ReachError(f"this is a file; give the folder that holds {INDEX}")
-    if may_lack_index or file_type(os.path.join(path, INDEX)):
+    if may_lack_index or file_type(index):
         return
     meant = "run `check --all` to find folders"
     if not looks_like_memory(path):
@@ -3629,7 +3630,7 @@ def drift_of(path: str, old: Snapshot, new: Snapshot) -> Drift:
 def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator[Drift]:
     """What changed, path by path. Of what this run did not check, only the disk can tell."""
     # If no path matches, the baseline was made somewhere else, and says nothing of what is new here.
-    is_from_elsewhere = bool(baseline) and baseline.keys().isdisjoint(now)
+    is_from_elsewhere = baseline and baseline.keys().isdisjoint(now)
     for path in sorted(baseline.keys() | now.keys()):
         if path not in baseline:
             buried = []
@@ -3783,8 +3784,6 @@ class Run(NamedTuple):
 
 def visible(text: str) -> str:
     """Names and text come from files, so nothing in them may steer the terminal."""
-    if text.isprintable():
-        return text
     escapes = {ord(character): ascii(character)[1:-1] for character in set(text) if not character.isprintable()}
     return text.translate(escapes)
 
