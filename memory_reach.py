@@ -3145,7 +3145,9 @@ def require_folder(path: str, may_lack_index: bool) -> None:
     if may_lack_index or file_type(index):
         return
     meant = "run `check --all` to find folders"
-    if not looks_like_memory(path):
+    if holds_any(path, f"memory/{INDEX}"):
+        meant = f"you may mean {path}/memory"
+    elif not looks_like_memory(path):
         meant = f"if this is a project, its memory folder would be {Finder(working_directory()).current(path).path}"
     raise ReachError(f"no {INDEX} here, so any notes in it are stranded until it has one; {meant}")
 

@@ -2577,6 +2577,11 @@ class TheCurrentProject(FolderCase):
         self.assert_refused("stranded", "archive", write(project / "memory", {}), "--apply")
         self.assert_refused(f"would be {memory}", "archive", write(project / "notes", {"a.md": ""}), "--apply")
 
+    def test_the_directory_above_a_memory_folder_points_to_it(self):
+        for memory in self.memory_of("shop"), self.home / "copy/memory":
+            write(memory, HEALTHY)
+            self.assert_refused(f"you may mean {memory.parent}/memory", "check", memory.parent)
+
     def test_a_project_with_an_index_of_its_own_is_refused_with_an_argument_for_each_meaning(self):
         project = write(self.home / "shop", {".git/HEAD": "", INDEX: "# Ours\n", "node_modules/x/README.md": ""})
         self.assertEqual(self.audit(project)["path"], str(project))
