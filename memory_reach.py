@@ -2439,8 +2439,8 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     yield from folder.place.findings
     if folder.index is None and folder.notes:
         yield from stranded(
-            "there is no index, so nothing loads these notes; "
-            f"rename memory.md to {INDEX} if there is one, or else create it, even empty, and run `archive`"
+            f"there is no index, so nothing loads these notes; rename memory.md to {INDEX} if there is one, in any "
+            "letter case; if there is none, the index is lost, so create it, even empty, and run `archive`"
         )
     for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
         message = (
