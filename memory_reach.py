@@ -3438,8 +3438,9 @@ def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
         is_related = clue or slug.startswith(own_slugs)
         if (sparing and not is_related) or same_place(folder, own):  # so most hooks need no survey
             continue
-        place = finder.survey().places.get(identity(folder))
-        known = finder.survey().strays.get(identity(folder))
+        key = identity(folder)
+        place = finder.survey().places.get(key)
+        known = finder.survey().strays.get(key)
         if known and known.project == root:
             yield known
         elif clue and place and NO_PROJECT in place.findings:
