@@ -24,8 +24,8 @@ What it changes, and only under `archive --apply`:
     prunes the routine copies there to each file's first and newest ten, and renames one that undo used.
   - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode and
     owner and is renamed over it. If the index is a symlink, that happens beside its target.
-  - It writes in place instead on Windows, and to an index whose hard links, mode or owner a rename
-    would lose.
+  - It writes in place instead on Windows and SMB, and to an index whose hard links, mode or owner a
+    rename would lose. If a rename fails and leaves no file, it writes the old one again.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
 No other file is written. Commands that it prints, such as `mv`, are for you to run: nothing here starts
@@ -113,6 +113,7 @@ KEEP_BACKUPS = 10  # for each file, besides its first
 
 LOCK_WAIT = 10.0  # seconds to wait for another run of this tool
 BUSY_WAIT = 1.0  # seconds to wait for another program to close a file
+CACHE_WAIT = 2.0  # seconds for which a network disk may still show a file that it has deleted
 
 # Users' folders hold these names, so none of them may ever change.
 INDEX = "MEMORY.md"
@@ -627,26 +628,54 @@ class Writer:
     def _store(self, path: str, change: Change, new: bytes) -> None:
         with staged(path, new, status_to_copy(self.folder, change.file)) as temporary:
             if change.old is None:
-                rename_new(temporary, path)
-                self.changed.add(change.file)
-                require_durable(path, new)
+                self._create(temporary, path, change.file, new)
             elif must_write_in_place(change.file, os.stat(path), os.stat(temporary)):
                 self._write_in_place(path, change.file, change.old, new)
             else:
                 self._swap(path, change, partial(os.replace, temporary, path))
 
+    def _create(self, temporary: str, path: str, file: str, new: bytes) -> None:
+        try:
+            rename_new(temporary, path)
+        except OSError:
+            if read_file(path) == new:  # a network disk can report the failure of what it did carry out
+                self.changed.add(file)
+            raise
+        self.changed.add(file)
+        require_durable(path, new)
+
     def _swap(self, path: str, change: Change, swap: Callable[[], None]) -> None:
         """Replace or remove a file atomically. The old one stays open, to show what was written to it too late."""
+        status = os.stat(path)
         with open_guarded(path, "rb") as old_file:
             with keep_writers_off(old_file):
                 require_as_planned(old_file, path, change.old)
-            patiently(swap)
             self.changed.add(change.file)
+            try:
+                patiently(swap)
+            except OSError:
+                self._recover(old_file, status, path, change)
+                raise
             try:
                 if change.new is not None:  # a removed file may linger on Windows while we have it open
                     require_durable(path, change.new)
             finally:
                 self._rescue(old_file, path, change)
+
+    def _recover(self, old_file: BinaryIO, status: os.stat_result, path: str, change: Change) -> None:
+        """Look at the disk after a swap that failed. It may have happened even so, or have deleted the file."""
+        latest = change.old or b""
+        with suppress(OSError):  # the handle may have gone stale
+            latest = read_again(old_file)
+        old_file.close()  # a deleted file may keep its name for as long as it is open
+        time.sleep(CACHE_WAIT)
+        if change.new is not None and not file_type(path):
+            create_file(path, latest, status)
+            require_durable(path, latest)
+        if read_file(path) != change.new:
+            self.changed.remove(change.file)
+        elif latest != change.old:
+            save_backup(self.folder, change.file, latest, "late")
 
     def _rescue(self, old_file: BinaryIO, path: str, change: Change) -> None:
         """Save what went into the replaced file after our last look, and carry appended lines over."""
@@ -738,23 +767,30 @@ def remove_temporary(directory: str) -> None:
         patiently(partial(os.unlink, path))
 
 
-@contextmanager
-def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
-    """A temporary file beside `target` that is known to hold `data`, with the owner and mode of `like` if allowed."""
+def create_file(
+    path: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777, attributes_of: str | None = None
+) -> None:
+    """Write a new file, with the owner and mode of `like` if the disk allows that."""
     from shutil import copystat
 
+    with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
+        give_owner(path, like)
+        if attributes_of and file_type(attributes_of):
+            with ignoring(*NO_MODES):
+                copystat(attributes_of, path)  # on Linux, and only there, this copies extended attributes and ACLs
+        with ignoring(*NO_MODES):
+            os.chmod(path, like.st_mode & mode_mask | stat.S_IWUSR)
+        file.write(data)
+        file.flush()
+        sync_file(file.fileno())
+
+
+@contextmanager
+def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
+    """A temporary file beside `target` that is known to hold `data`."""
     path = os.path.join(os.path.dirname(target), TEMPORARY)
     try:
-        with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
-            give_owner(path, like)
-            if file_type(target):
-                with ignoring(*NO_MODES):
-                    copystat(target, path)  # on Linux, and only there, this copies extended attributes and ACLs
-            with ignoring(*NO_MODES):
-                os.chmod(path, like.st_mode & mode_mask | stat.S_IWUSR)
-            file.write(data)
-            file.flush()
-            sync_file(file.fileno())
+        create_file(path, data, like, mode_mask, attributes_of=target)
         require_stored(read_file(path), data, target)
         yield path
     finally:
@@ -841,9 +877,9 @@ class Backup(NamedTuple):
     path: str
 
 
-def list_backups(folder: Folder, file: str) -> list[Backup]:
+def list_backups(folder_path: str, file: str) -> list[Backup]:
     """One file's backups, oldest first."""
-    directory = folder.path(BACKUPS)
+    directory = os.path.join(folder_path, BACKUPS)
     if file_type(directory) != stat.S_IFDIR:
         return []
     backups = []
@@ -853,13 +889,21 @@ def list_backups(folder: Folder, file: str) -> list[Backup]:
     return sorted(backups)
 
 
+def newest_backup(folder_path: str, file: str, kinds: Container[str]) -> Backup | None:
+    """A link there may have come with a clone, and is no backup."""
+    for backup in reversed(list_backups(folder_path, file)):
+        if backup.kind in kinds and file_type(backup.path) == stat.S_IFREG:
+            return backup
+    return None
+
+
 def archive_after_undo(folder: Folder) -> bytes | None:
     """Another's file stays. Ours gives way to what --force last replaced, unless that has been put back."""
     if folder.has_foreign_archive:
         return folder.archive
-    history = [backup for backup in list_backups(folder, ARCHIVE) if backup.kind in ("forced", "restored")]
-    if history and history[-1].kind == "forced":
-        return read_file(history[-1].path)
+    backup = newest_backup(folder.place.path, ARCHIVE, ("forced", "restored"))
+    if backup and backup.kind == "forced":
+        return read_file(backup.path)
     return None
 
 
@@ -885,7 +929,7 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
     if not file_type(gitignore):
         create_private(gitignore, GITIGNORE, os.stat(directory))
     number = 1
-    if backups := list_backups(folder, file):
+    if backups := list_backups(folder.place.path, file):
         newest = backups[-1]
         if newest.kind == kind and read_file(newest.path) == data:  # left by a run that failed
             return newest.path
@@ -898,7 +942,7 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
 def tidy_backups(folder: Folder, changes: list[Change]) -> None:
     """Prune the routine backups, and mark a forced one that has been put back."""
     for change in changes:
-        backups = list_backups(folder, change.file)
+        backups = list_backups(folder.place.path, change.file)
         routine = [backup for backup in backups if backup.kind == "bak"]
         for backup in routine[1:-KEEP_BACKUPS]:
             patiently(partial(os.unlink, backup.path))
@@ -933,10 +977,10 @@ if sys.platform == "win32":
         import msvcrt
         from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
 
-        create_file = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
-        create_file.argtypes = [LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE]
-        create_file.restype = HANDLE
-        handle = create_file(path, access, sharing, None, creation, flags, None)
+        open_handle = ctypes.WinDLL("kernel32", use_last_error=True).CreateFileW
+        open_handle.argtypes = [LPCWSTR, DWORD, DWORD, LPVOID, DWORD, DWORD, HANDLE]
+        open_handle.restype = HANDLE
+        handle = open_handle(path, access, sharing, None, creation, flags, None)
         if handle != HANDLE(-1).value:
             return msvcrt.open_osfhandle(handle, os.O_NOINHERIT)
         code = ctypes.get_last_error()
@@ -978,6 +1022,8 @@ else:
     import fcntl
 
     MOUNT_TABLE = "/proc/self/mountinfo"  # on Linux
+    SMB = ("cifs", "smb3")  # as that table calls them
+    NFS = ("nfs", "nfs4")
 
     def lock_directory(directory: str) -> int:
         """The lock is on the directory itself, so there is no file to leave behind."""
@@ -1007,12 +1053,13 @@ else:
             return False
         import signal
 
+        # NFS and SMB say "busy" of any file that the server has not delegated, so there a lease tells nothing.
+        if disk_type(os.fstat(file.fileno())) in NFS + SMB:
+            return False
         lease_type = fcntl.F_RDLCK
         if file.writable():
             lease_type = fcntl.F_WRLCK
         try:
-            if is_on_network_disk(file):
-                return False
             fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the default signal would kill us
             fcntl.fcntl(file, fcntl.F_SETLEASE, lease_type)
         except BlockingIOError:
@@ -1021,15 +1068,18 @@ else:
             return False
         return True
 
-    def is_on_network_disk(file: BinaryIO) -> bool:
-        """NFS and SMB say "busy" of any file that the server has not delegated, so there a lease tells nothing."""
-        device = os.fstat(file.fileno()).st_dev
-        mount = rb"(?m)^\d+ \d+ %d:%d .* - (?:nfs4?|cifs|smb3) " % (os.major(device), os.minor(device))
-        with open(MOUNT_TABLE, "rb") as mounts:
-            return bool(re.search(mount, mounts.read()))
+    def disk_type(status: os.stat_result) -> str | None:
+        """The kind of disk that a file is on, if there is a mount table to say."""
+        mount = rb"(?m)^\d+ \d+ %d:%d .* - (\S+) " % (os.major(status.st_dev), os.minor(status.st_dev))
+        with suppress(OSError), open(MOUNT_TABLE, "rb") as mounts:
+            if found := re.search(mount, mounts.read()):
+                return os.fsdecode(found[1])
+        return None
 
     def must_write_in_place(file: str, old: os.stat_result, new: os.stat_result) -> bool:
-        """A rename would part the index from its hard links, or from a mode or owner that the new file lacks."""
+        if disk_type(old) in SMB:  # there a rename over a file that anyone has open deletes it, and then fails
+            return True
+        # A rename would part the index from its hard links, or from a mode or owner that the new file lacks.
         is_alike = (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
         return file == INDEX and (old.st_nlink > 1 or not is_alike)
 
@@ -1086,6 +1136,8 @@ def explain(error: BaseException) -> str:
 
 def what_became_of(outcome: Outcome) -> str:
     name = os.path.basename(outcome.file)
+    if outcome.backup and outcome.action == "update" and not os.path.lexists(outcome.file):
+        return f"{name} is MISSING: copy {outcome.backup} to it"
     if not outcome.changed:
         return f"{name} was not changed"
     if outcome.backup:
@@ -2434,13 +2486,21 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
         yield from archive_findings(folder)
 
 
+def missing_index_advice(path: str) -> str:
+    if backup := newest_backup(path, INDEX, ("bak", "late")):
+        return f"copy its newest backup, {backup.path}, to {INDEX}, and run `archive`"
+    return (
+        f"rename memory.md to {INDEX} if there is one, in any "
+        "letter case; if there is none, the index is lost, so create it, even empty, and run `archive`"
+    )
+
+
 def blocking_findings(folder: Folder) -> Iterator[Finding]:
     """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
     yield from folder.place.findings
     if folder.index is None and folder.notes:
         yield from stranded(
-            f"there is no index, so nothing loads these notes; rename memory.md to {INDEX} if there is one, in any "
-            "letter case; if there is none, the index is lost, so create it, even empty, and run `archive`"
+            f"there is no index, so nothing loads these notes; {missing_index_advice(folder.place.path)}"
         )
     for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
         message = (
@@ -3145,7 +3205,9 @@ def require_folder(path: str, may_lack_index: bool) -> None:
     if may_lack_index or file_type(index):
         return
     meant = "run `check --all` to find folders"
-    if holds_any(path, f"memory/{INDEX}"):
+    if holds_any(path, BACKUPS):
+        meant = missing_index_advice(path)
+    elif holds_any(path, f"memory/{INDEX}"):
         meant = f"you may mean {path}/memory"
     elif not looks_like_memory(path):
         meant = f"if this is a project, its memory folder would be {Finder(working_directory()).current(path).path}"

@@ -179,7 +179,7 @@ class Case(unittest.TestCase):
         scratch = {"HOME": str(self.home), "USERPROFILE": str(self.home), "TERM": "xterm"}
         scratch["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
         self.enter(mock.patch.dict(os.environ, {**kept, **scratch}, clear=True))
-        self.enter(mock.patch.multiple(memory_reach, SETTLE=0, MANAGED_DIRECTORY=str(self.managed)))
+        self.enter(mock.patch.multiple(memory_reach, SETTLE=0, CACHE_WAIT=0, MANAGED_DIRECTORY=str(self.managed)))
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.home)
 
@@ -1826,6 +1826,82 @@ class OtherDisks(Case):
         self.assertEqual(users_files(folder), contents(self.folder(ONE_BURIED)))
         self.assertEqual((folder / INDEX).stat().st_mode, before.st_mode)
 
+    def mount_as(self, kind):
+        device = self.root.stat().st_dev
+        others = "20 1 999:9 / /other rw - nfs4 host:/ rw\n"
+        ours = f"21 1 {os.major(device)}:{os.minor(device)} / /a\\040b rw shared:1 - {kind} source rw\n"
+        table = self.folder({"mountinfo": others + ours}) / "mountinfo"
+        self.enter(mock.patch.object(memory_reach, "MOUNT_TABLE", str(table)))
+
+    def deleting_rename(self, late_line=""):
+        """While this patch holds, a rename over a file deletes that file and then fails, as on SMB."""
+
+        def replace(source, target):
+            append(target, late_line)
+            os.unlink(target)
+            raise OSError(errno.EACCES, "Permission denied")
+
+        return mock.patch("os.replace", replace)
+
+    def test_on_smb_nothing_is_renamed_over_a_file(self):
+        for kind in "cifs", "smb3":
+            self.mount_as(kind)
+            folder = self.folder(ONE_BURIED)
+            with self.deleting_rename():
+                for description in "second", "a longer one", "short":
+                    self.apply(write(folder, {"lost.md": description}))
+                    self.assertEqual(text_of(folder / ARCHIVE), f"{HEADER}- `lost.md`: {description}\n")
+                self.apply(folder, "--undo")
+            self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX])
+
+    def test_a_file_that_a_failed_rename_deleted_is_put_back(self):
+        for name, late_line in itertools.product([INDEX, ARCHIVE], ["", "- late\n"]):
+            folder = self.folder(ONE_BURIED)
+            if name == ARCHIVE:
+                self.apply(folder)
+            before = text_of(folder / name)
+            (folder / name).chmod(0o640)
+            with self.subTest(name, late_line=late_line), self.deleting_rename(late_line):
+                told = self.cli("archive", write(folder, {"new.md": ""}), "--apply", code=2).err
+                self.assertIn(f"{name} was not changed", told)
+                self.assertEqual(text_of(folder / name), before + late_line)
+                self.assertEqual((folder / name).stat().st_mode & 0o777, 0o640)
+
+    def test_one_that_cannot_be_put_back_is_said_to_be_missing_and_its_backup_is_named(self):
+        folder = write(self.memory_of(self.home), ONE_BURIED)
+        backup = folder / BACKUPS / "MEMORY.md.000001.bak"
+        real = memory_reach.create_file
+
+        def create_file(path, *args, **options):
+            if path.endswith(INDEX):
+                raise OSError(errno.EIO, "Cause")
+            real(path, *args, **options)
+
+        with self.deleting_rename(), mock.patch.object(memory_reach, "create_file", create_file):
+            self.assertIn(f"MEMORY.md is MISSING: copy {backup}", self.cli("archive", "--apply", code=2).err)
+        self.assertIn(str(backup), self.message("stranded", "--all"))
+        self.assertNotIn("empty", self.message("stranded", "--all"))
+        self.assert_refused(str(backup), "check", folder)
+        shutil.copy(backup, folder / INDEX)
+        self.apply(folder)
+        self.cli("check", "--strict", code=0)
+
+    def test_a_rename_that_reports_failure_but_took_place_counts_as_a_change(self):
+        real = os.rename
+        for name in INDEX, ARCHIVE:
+
+            def rename(source, target, name=name):
+                if target.endswith(INDEX):
+                    append(target, "- late\n")
+                real(source, target)
+                if target.endswith(name):
+                    raise OSError(errno.ENOENT, "Cause")
+
+            folder = self.folder(ONE_BURIED)
+            with mock.patch.multiple(os, rename=rename, replace=rename):
+                self.assertIn(f"{name} was changed", self.cli("archive", folder, "--apply", code=2).err)
+            self.assertEqual(b"- late" in b"".join(backups_of(folder).values()), name == INDEX)
+
     @linux_only
     def test_a_network_disk_whatever_it_says_of_leases(self):
         """NFS 4.1 delegates a new file, and not one that was there before."""
@@ -1838,17 +1914,13 @@ class OtherDisks(Case):
                 raise OSError(errno.EAGAIN, "Resource temporarily unavailable")
             return real(file, command, *args)
 
-        device = self.root.stat().st_dev
-        table = self.root / "mountinfo"
         self.enter(mock.patch("fcntl.fcntl", control))
-        self.enter(mock.patch.multiple(memory_reach, MOUNT_TABLE=str(table), BUSY_WAIT=0.02))
-        others = "20 1 999:9 / /other rw - nfs4 host:/ rw\n"
-        ours = f"21 1 {os.major(device)}:{os.minor(device)} / /a\\040b rw shared:1 - @ source rw\n"
+        self.enter(mock.patch.object(memory_reach, "BUSY_WAIT", 0.02))
         for kind in "nfs", "nfs4", "cifs", "smb3":
-            table.write_text(others + ours.replace("@", kind))
+            self.mount_as(kind)
             self.assert_round_trip()
             self.assert_round_trip(os.link)
-        table.write_text(others + ours.replace("@", "ext4"))
+        self.mount_as("ext4")
         self.assertIn("another process wrote", self.cli("archive", self.folder(ONE_BURIED), "--apply", code=2).err)
 
     def test_one_that_refuses_modes_and_owners(self):
