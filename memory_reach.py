@@ -22,6 +22,7 @@ What it changes, and only under `archive --apply`:
     another program appends to the index just as it is replaced, that text is appended to the new one.
   - It first copies both to .memory-reach-backups/, which gets the folder's owner and a .gitignore. It
     prunes the routine copies there to each file's first and newest ten, and renames one that undo used.
+    Lines that leave the archive, and that the notes would not give again, are kept there for good.
   - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode and
     owner and is renamed over it. If the index is a symlink, that happens beside its target.
   - It writes in place instead on Windows and SMB, and to an index whose hard links, mode or owner a
@@ -180,6 +181,7 @@ class Place(NamedTuple):
     project: str | None = None  # the directory whose memory this is
     findings: tuple[Finding, ...] = ()  # why the client does not load it
     discovered: bool = False  # found by a search, so it may lack an index and gets no needless archive
+    named: bool = False  # given by its own path, so its links may lead anywhere
 
     def __fspath__(self) -> str:
         return self.path
@@ -260,8 +262,10 @@ class PlanDetails(NamedTuple):
     dropped: list[str]
     pushed: dict[int, str]  # by number, the index lines that load now and will not
     carried: int  # others' lines that stay in the archive
-    removed: int  # others' lines that leave it, for a backup that is never pruned
+    removed: int  # lines that leave it and may be others', as they are not in the exact form of an entry
     leftovers: dict[int, str]  # by number, the index lines that still lead to an archive that was undone
+    kept: Sequence[str] = ()  # every line that leaves it and cannot be made again, for a backup that is never pruned
+    is_first: bool = False  # there was no archive of ours before
 
 
 class Archived(NamedTuple):
@@ -457,7 +461,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     index = IndexText(folder.index or b"")
     new_index = index.without_pointer
     named = folder.named_in(folder.load_of(new_index, unit).loaded)
-    carried = text_to_carry(folder)
+    carried = text_to_carry(label_lines(folder))
     would_be_empty = folder.notes.keys() <= named and not carried
     user_links_to_it = ARCHIVE in named
     must_stay = user_links_to_it and is_ours(folder.archive)  # or that link would lead nowhere
@@ -531,6 +535,7 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
         raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
     if not pending:
         return
+    require_no_link_out(folder)
     backups = folder.path(BACKUPS)
     if file_type(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
@@ -538,6 +543,25 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
     for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise ReachError(f"{path} is read-only; make it writable and run again")
+
+
+def require_no_link_out(folder: Folder) -> None:
+    """A folder inside a project may have come with a clone, whose links could have us edit or quote any file."""
+    place = folder.place
+    if place.named or place.project is None:
+        return
+    project = locate_project(place.project).checkout
+    is_in_project = any(lies_in(path, project) for path in folder.spellings)
+    is_home = lies_in(os.path.realpath(os.path.expanduser("~")), project)  # which holds the client's own folders
+    if is_home or not is_in_project:
+        return
+    for link in filter(os.path.islink, map(folder.path, [INDEX, *folder.notes])):
+        target = os.path.realpath(link)
+        if not lies_in(target, project) and not lies_in(target, os.path.realpath(place.path)):
+            raise ReachError(
+                "its index or a note is a link that leads out of the project, and may have come with a clone, so "
+                "nothing was written; look at its links, and if they are yours, give `archive` this folder's path"
+            )
 
 
 def require_own_name(folder: Folder) -> None:
@@ -609,8 +633,9 @@ class Writer:
         kind: BackupKind = "bak"
         if change.file == ARCHIVE and self.folder.has_foreign_archive:
             kind = "forced"
-        elif change.file == ARCHIVE and self.planned.details.removed:
-            kind = "kept"
+        elif change.file == ARCHIVE and self.planned.details.kept:
+            text = "\n".join(self.planned.details.kept).rstrip("\n") + "\n"
+            save_backup(self.folder, ARCHIVE, text.encode("utf-8", "surrogateescape"), "kept")
         self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
     def _write(self, change: Change) -> None:
@@ -865,7 +890,7 @@ def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
 
 # A backup is called FILE.NUMBER.KIND. Only the kind "bak" is ever pruned. The others are:
 #   forced     what --force replaced, and "restored" once undo has put that back
-#   kept       an archive with lines of someone else's that its next version lacks
+#   kept       the lines that left the archive and cannot be made again from the notes
 #   late       what another process wrote while we replaced the file
 BackupKind = Literal["bak", "forced", "restored", "kept", "late"]
 GITIGNORE = b"*\n"  # two clones would each commit a backup of the same name, and conflict
@@ -928,12 +953,12 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
     gitignore = os.path.join(directory, ".gitignore")
     if not file_type(gitignore):
         create_private(gitignore, GITIGNORE, os.stat(directory))
-    number = 1
-    if backups := list_backups(folder.place.path, file):
-        newest = backups[-1]
-        if newest.kind == kind and read_file(newest.path) == data:  # left by a run that failed
-            return newest.path
-        number = newest.number + 1
+    backups = list_backups(folder.place.path, file)
+    # A run that failed may have left this very backup. It made two at most: the kept lines and the whole file.
+    alike = [backup for backup in backups if (backup.kind == "kept") == (kind == "kept")]
+    if alike and alike[-1].kind == kind and read_file(alike[-1].path) == data:
+        return alike[-1].path
+    number = 1 + max((backup.number for backup in backups), default=0)
     path = os.path.join(directory, f"{file}.{number:06}.{kind}")
     create_private(path, data, status_to_copy(folder, file))
     return path
@@ -1285,6 +1310,11 @@ def upwards(path: str) -> Iterator[str]:
     while path != os.path.dirname(path):
         path = os.path.dirname(path)
         yield path
+
+
+def lies_in(path: str, directory: str) -> bool:
+    """By their spelling alone. A directory lies in itself."""
+    return directory in upwards(path)
 
 
 def dangling_link(path: str) -> str | None:
@@ -1931,7 +1961,7 @@ class Prefilter:
 
 
 # ======================================================================================
-# The archive's text
+# The archive's text, part 1: what we write
 # ======================================================================================
 
 
@@ -1948,16 +1978,6 @@ EARLIER_ADVICE = (
 # As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
 ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
 HEADER = "\n".join([MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""])
-
-# A Markdown formatter may wrap our lines, change their bullets, and change or escape the marks of emphasis in them.
-ANY_ADVICE = "|".join(map(re.escape, [*ARCHIVE_ADVICE, EARLIER_ADVICE])).replace("\\ ", r"\s+")
-HEADER_LINES = rf"(?m)^(?:(?:{re.escape(MARK)}|{ARCHIVE_TITLE}|{ANY_ADVICE})[ \t]*)+$"
-ITEM = r"""(?mx)
-    ^ [-*+] [ ]+ ` (?P<name> [^`\n]+ ) ` .*                   # a list item that opens with a name,
-    (?: \n [ ]+ (?! [-*+>][ ] | \d+\.[ ] ) \S .* ){0,30}      # and the indented lines that open no other block
-"""
-FORMATTING = r"[\s\\*_]"
-CONFLICT_MARKER = r"(?:<{7}|\|{7}|>{7})(?: .*)?$"
 
 # Spelled out, because what Python knows of a character depends on its version.
 CONTROL = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
@@ -1977,81 +1997,6 @@ DATE = r"""(?ax)
         [ ]? (?: (?P<zone_hours> (?P<zone_sign>[-+]) \d\d ) :? (?P<zone_minutes> \d\d )? )?
     )?
 """
-
-
-def is_ours(archive: bytes | None) -> bool:
-    """Whether the archive starts with our mark. A merge may have put a conflict marker above it."""
-    start = with_unix_newlines(decode((archive or b"")[:ONE_READ]))
-    return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
-
-
-def archive_text(archive: bytes | None) -> str:
-    """The text of our archive, and nothing of another's. Bytes that are not UTF-8 survive in it."""
-    if archive is None or not is_ours(archive):
-        return ""
-    return with_unix_newlines(as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM))
-
-
-def listed_names(archive: bytes | None) -> Collection[str]:
-    entries = map(re.compile(ENTRY).match, without_fences(archive_text(archive)).split("\n"))
-    return dict.fromkeys(entry[1] for entry in entries if entry)
-
-
-def count_entry_lines(folder: Folder, item: re.Match[str], is_reformatted: bool) -> int:
-    """How many of a list item's first lines are our entry. A line under it may be its rest, or someone's remark.
-
-    An entry is known by its exact form, or by its note's description. If the note has changed and a formatter has
-    been at work, a rough form must do. In any other doubt, the whole item is someone else's.
-    """
-    if re.fullmatch(ENTRY, item[0]):
-        return 1
-    lines = item[0].split("\n")
-    description = folder.descriptions.get(as_path(item["name"]), "\0")  # with no such note, it fits no text
-    entry = re.sub(FORMATTING, "", f"`{item['name']}`: {description}")
-    for count in range(1, len(lines) + 1):
-        written = re.sub(FORMATTING, "", "".join(lines[:count])[1:])  # less the bullet
-        if written == entry:
-            return count
-    has_entry_form = re.match(ENTRY, "-" + single_spaced(item[0].replace("\\", ""))[1:])
-    if is_reformatted and has_entry_form and not written.startswith(entry):  # or else a remark was joined to it
-        return len(lines)
-    return 0
-
-
-def others_lines(folder: Folder, text: str) -> Iterator[str]:
-    """The lines of an archive that neither a release of this tool nor a merge wrote. Blank ones are among them."""
-    is_reformatted = not re.match(re.escape(HEADER) + r"(?!\n[*+]|\n-  )", text)  # the header or first bullet differs
-
-    def mark_entry(item: re.Match[str]) -> str:
-        count = count_entry_lines(folder, item, is_reformatted)
-        return "\n".join([MARK] * count + item[0].split("\n")[count:])
-
-    # In a copy, each of our lines becomes MARK. A fence is all theirs.
-    marked = re.sub(ITEM, mark_entry, without_fences(text))
-    marked = re.sub(HEADER_LINES, lambda header: re.sub(".+", MARK, header[0]), marked)
-    in_conflict = False
-    for line, marked_line in zip(text.split("\n"), marked.split("\n")):
-        if re.match(CONFLICT_MARKER, marked_line):
-            in_conflict = not line.startswith(">")
-        elif marked_line == "=======" and in_conflict:  # any other underlines a heading
-            in_conflict = False
-        elif marked_line != MARK:
-            yield line
-
-
-def text_to_carry(folder: Folder) -> str:
-    """What others added to our archive, as they wrote it, less the empty lines at its start and end."""
-    text = archive_text(folder.archive)
-    if not re.search(ANY_ADVICE, text) and listed_names(folder.archive):  # an older script wrote a header of its own
-        text = "\n".join(dropwhile(lambda line: not re.match(BULLET, line), text.split("\n")))
-    carried = "\n".join(others_lines(folder, text))
-    if carried.isspace():
-        return ""
-    return carried.strip("\n")
-
-
-def count_others_lines(folder: Folder, archive: bytes | None) -> int:
-    return sum(1 for line in others_lines(folder, archive_text(archive)) if line.strip())
 
 
 def as_plain_text(text: str) -> str:
@@ -2145,6 +2090,160 @@ def draft_archive(folder: Folder, load: Load, carried: str) -> bytes:
     if carried:
         lines += ["", carried]
     return ("\n".join(lines) + "\n").encode("utf-8", "surrogateescape")
+
+
+# ======================================================================================
+# The archive's text, part 2: whose each line is
+# ======================================================================================
+
+
+# Only "ours" is certain, and so only such a line may leave the archive without being kept among the backups.
+Label = Literal[
+    "ours",  # a header that a release wrote, or an entry that today's notes would give again
+    "outdated",  # in the exact form of an entry, but not one that today's notes give
+    "doubtful",  # probably ours or a merge's: a formatter's version of an outdated entry, say, or a conflict marker
+    "theirs",  # all else, blank lines too; it is carried over
+]
+
+# A Markdown formatter may wrap our lines, change their bullets, and change or escape the marks of emphasis in them.
+ANY_ADVICE = "|".join(map(re.escape, [*ARCHIVE_ADVICE, EARLIER_ADVICE])).replace("\\ ", r"(?:[ ]*\n|[ ]+)")
+BLOCK = rf"""(?mx) ^ (?:
+      (?P<header> (?: (?: {re.escape(MARK)} | {re.escape(ARCHIVE_TITLE)} | {ANY_ADVICE} ) [ \t]* )+ )
+    | [-*+] [ ]+ ` (?P<name> [^`\n]+ ) ` .*                   # a list item that opens with a name,
+      (?: \n [ ]+ (?! [-*+>][ ] | \d+\.[ ] ) \S .* ){{0,30}}  # and the indented lines that open no other block
+    | (?P<marker> <{{7}} | \|{{7}} | >{{7}} ) (?: [ ] .* )?   # of a merge conflict
+    | .*                                                      # any other line
+) \n"""
+
+
+class Line(NamedTuple):
+    label: Label
+    text: str
+
+
+class Layout(NamedTuple):
+    """What a formatter has made of an archive, if any has."""
+
+    is_wrapped: bool
+    bullet: str
+
+
+def is_ours(archive: bytes | None) -> bool:
+    """Whether the archive starts with our mark. A merge may have put a conflict marker above it."""
+    start = with_unix_newlines(decode((archive or b"")[:ONE_READ]))
+    return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
+
+
+def archive_text(archive: bytes | None) -> str:
+    """The text of our archive, and nothing of another's. Bytes that are not UTF-8 survive in it."""
+    if archive is None or not is_ours(archive):
+        return ""
+    return with_unix_newlines(as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM))
+
+
+def listed_names(archive: bytes | None) -> Collection[str]:
+    entries = map(re.compile(ENTRY).match, without_fences(archive_text(archive)).split("\n"))
+    return dict.fromkeys(entry[1] for entry in entries if entry)
+
+
+def layout_of(text: str) -> Layout:
+    """The header's long lines show whether it was wrapped, and the first entry shows the bullet."""
+    advice = re.search(rf"(?m)^(?:{ANY_ADVICE}).*", text)
+    is_wrapped = advice is not None and advice[0].rstrip() not in (*ARCHIVE_ADVICE, EARLIER_ADVICE)
+    if first_entry := re.search(r"(?m)^([-*+] +)`", text):
+        return Layout(is_wrapped, first_entry[1])
+    return Layout(is_wrapped, "- ")
+
+
+def unformatted(entry: str) -> str:
+    """What no formatter changes of an entry."""
+    words = entry[1:].split()  # less the bullet
+    return "".join(words).replace("\\", "").replace("*", "_")
+
+
+def label_item(folder: Folder, item: re.Match[str], layout: Layout, is_below_entries: bool) -> list[Label]:
+    """A label for each line of a list item. An indented one may be the rest of an entry, or someone's remark."""
+    lines = item[0].split("\n")[:-1]
+    name = item["name"]
+    theirs: list[Label] = ["theirs"] * len(lines)
+
+    # Its first lines may be the entry that we would write today.
+    if description := folder.descriptions.get(name) or folder.descriptions.get(as_path(name)):
+        entry = unformatted(f"- `{name}`: {description}")
+        for count in range(1, len(lines) + 1):
+            if unformatted("".join(lines[:count])) == entry:
+                ours: list[Label] = ["ours"] * count
+                return ours + theirs[count:]
+        if layout.is_wrapped and unformatted(item[0]).startswith(entry):  # with a remark joined to it
+            return theirs
+
+    # If not, all that we can go by is its form.
+    if len(lines) == 1:
+        return [label_by_form(lines[0], layout)]
+    if layout.is_wrapped:
+        return [label_by_form("\n".join(lines), layout)] * len(lines)
+    if is_below_entries:  # as an item is that we have carried over whole
+        return theirs
+    return [label_by_form(lines[0], layout), *theirs[1:]]
+
+
+def label_by_form(text: str, layout: Layout) -> Label:
+    if re.fullmatch(ENTRY, text):
+        return "outdated"
+    unwrapped = "-" + single_spaced(text.replace("\\", ""))[1:]
+    if text.startswith(layout.bullet) and re.match(ENTRY, unwrapped):
+        return "doubtful"
+    return "theirs"
+
+
+def label_lines(folder: Folder) -> list[Line]:
+    """Each line of our archive as it was read, and whose it seems to be. All that a fence holds is theirs."""
+    text = archive_text(folder.archive)
+    layout = layout_of(text)
+    in_unknown_header = not re.search(ANY_ADVICE, text) and bool(listed_names(folder.archive))  # an older script's
+    in_conflict = False
+    has_entries = False
+    is_below_entries = False
+    labels: list[Label] = []
+    for block in re.finditer(BLOCK, without_fences(text) + "\n"):
+        if in_unknown_header and re.match(BULLET, block[0]):
+            in_unknown_header = False
+        if block["header"]:
+            labels += ["ours"] * block[0].count("\n")
+        elif block["name"]:
+            item_labels = label_item(folder, block, layout, is_below_entries)
+            labels += item_labels
+            has_entries = True
+            is_below_entries = is_below_entries and item_labels[0] != "ours"
+        elif block["marker"]:
+            labels.append("doubtful")
+            in_conflict = not block["marker"].startswith(">")
+        elif in_conflict and block[0] == "=======\n":  # any other underlines a heading
+            labels.append("doubtful")
+            in_conflict = False
+        elif in_unknown_header:
+            labels.append("doubtful")
+        else:
+            labels.append("theirs")
+            is_below_entries = is_below_entries or (has_entries and block[0].isspace())
+    return list(map(Line, labels, text.split("\n")))
+
+
+def text_to_carry(lines: Iterable[Line]) -> str:
+    """What others added to our archive, as they wrote it, less the empty lines at its start and end."""
+    carried = "\n".join(line.text for line in lines if line.label == "theirs")
+    if carried.isspace():
+        return ""
+    return carried.strip("\n")
+
+
+def lines_to_keep(lines: Iterable[Line], new_archive: bytes | None) -> list[Line]:
+    """What leaves the archive and cannot be made again. Blank lines count only among others that leave."""
+    labels_that_go: tuple[Label, ...] = ("outdated", "doubtful")
+    if not is_ours(new_archive):
+        labels_that_go += ("theirs",)
+    leaving = [line for line in lines if line.label in labels_that_go]
+    return list(dropwhile(lambda line: not line.text.strip(), leaving))
 
 
 # ======================================================================================
@@ -2284,10 +2383,14 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
     pointer = None
     if our_line := re.search(OUR_LINE, decode(plan.new_index or b"")):
         pointer = our_line[0]
-    carried = count_others_lines(folder, plan.new_archive)
-    removed = 0
-    if plan.new_archive != folder.archive:  # or else it has just been counted
-        removed = max(count_others_lines(folder, folder.archive) - carried, 0)
+    lines = label_lines(folder)
+    carried = []
+    if is_ours(plan.new_archive):
+        carried = [line for line in lines if line.label == "theirs" and line.text.strip()]
+    leaving = []
+    if plan.new_archive != folder.archive:
+        leaving = lines_to_keep(lines, plan.new_archive)
+    removed = [line for line in leaving if line.label != "outdated" and line.text.strip()]
     old_names = listed_names(folder.archive)
     new_names = listed_names(plan.new_archive)
     return PlanDetails(
@@ -2295,9 +2398,11 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
         added=[name for name in new_names if name not in old_names],
         dropped=[name for name in old_names if name not in new_names],
         pushed={line.line: line.text.rstrip() for line in pushed},
-        carried=carried,
-        removed=removed,
+        carried=len(carried),
+        removed=len(removed),
         leftovers={line.line: line.text.rstrip() for line in leftovers},
+        kept=[line.text for line in leaving],
+        is_first=is_ours(plan.new_archive) and not is_ours(folder.archive),
     )
 
 
@@ -3270,9 +3375,12 @@ def stands_for_its_memory(path: str) -> bool:
 
 
 def distinct(places: Iterable[Place]) -> dict[str, Place]:
-    """Each real folder by its identity. Of its mentions, one that knows the project wins, then the fewest findings."""
-    mentions = group_by(lambda place: identity(place.path), places)
-    return {key: min(same, key=lambda it: (it.project is None, len(it.findings))) for key, same in mentions.items()}
+    """Each real folder by its identity, as its most telling mention has it."""
+    best = {}
+    for key, mentions in group_by(lambda place: identity(place.path), places).items():
+        place = min(mentions, key=lambda place: (place.project is None, len(place.findings)))
+        best[key] = place._replace(named=any(mention.named for mention in mentions))
+    return best
 
 
 class Finder:
@@ -3336,8 +3444,8 @@ class Finder:
                     if holds_memory(place.path):
                         return place
         if has_a_slug(path) and (surveyed := self.survey().places.get(identity(path))):
-            return surveyed._replace(path=path, discovered=False)
-        return Place(path)
+            return surveyed._replace(path=path, discovered=False, named=True)
+        return Place(path, named=True)
 
     def _require_one_meaning(self, path: str) -> None:
         """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
@@ -4352,12 +4460,11 @@ def was_changed(archived: Archived) -> bool:
 
 def was_created(archived: Archived) -> bool:
     """Whether this run made the archive, which --force does over another's file."""
-    first = archived.changes[0]
-    return was_changed(archived) and (first.action == "create" or str(first.backup).endswith(".forced"))
+    return was_changed(archived) and archived.details.is_first
 
 
 def removed_text(lines: int) -> str:
-    return f"removed from the archive: {counted(lines, 'line')} of someone else's; see the .kept backup in {BACKUPS}"
+    return f"removed from the archive: {counted(lines, 'line')} that may be yours; see the .kept backup in {BACKUPS}"
 
 
 def print_plan(out: Screen, archived: Archived) -> None:

@@ -130,6 +130,11 @@ def backups_of(folder):
     return {name: data for name, data in contents(folder / BACKUPS).items() if name != ".gitignore"}
 
 
+def kept_lines(folder):
+    """What is kept for good of the archive."""
+    return [line for path in sorted(folder.glob(f"{BACKUPS}/*.kept")) for line in text_of(path).splitlines()]
+
+
 def rounds(quick, thorough):
     if THOROUGH:
         return thorough
@@ -1330,7 +1335,9 @@ class OthersLines(Case):
             (HEADER.replace("\n", " \t\n", 2) + entry + self.THEIRS, self.THEIRS),
             (f"{MARK}\nProse, with no entry and no header\n", "Prose, with no entry and no header\n"),
             (HEADER + entry + "  a remark\n  - and an item\n", "  a remark\n  - and an item\n"),
-            (HEADER + "- `lost.md`: as it was\n  a remark\n", "- `lost.md`: as it was\n  a remark\n"),
+            (HEADER + "- `lost.md`: as it was\n  a remark\n", "  a remark\n"),
+            (HEADER.replace("tier\n", "tier\nMine\n") + "- `lost.md`: old\n  KEEP\n", "Mine\n\n\n  KEEP\n"),
+            (HEADER + "* `gone.md`: old\n  a remark\n", "  a remark\n"),
             (HEADER + entry + "* `a.md`: is mine\n* `limit`: None\n", "* `a.md`: is mine\n* `limit`: None\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
             ((HEADER + entry).encode() + b"caf\xe9\n", b"caf\xe9\n"),
@@ -1340,6 +1347,22 @@ class OthersLines(Case):
                 for _ in range(2):
                     self.apply(folder)
                     self.assertEqual((folder / ARCHIVE).read_bytes(), f"{HEADER}{entry}\n".encode() + as_bytes(carried))
+
+    def test_a_line_in_the_form_of_an_entry_is_kept_for_good_and_alone(self):
+        for line in "- `lost.md`: second, and never on Fridays", "- `lost.md`: **second**", "- `mine.md`: a rule":
+            folder = write(self.archived(), {ARCHIVE: f"{HEADER}{line}\n- `a.md`: first\n"})
+            self.assertEqual(self.apply(folder)["removed_lines"], 0)
+            self.assertEqual(kept_lines(folder), [line])
+            self.churn(folder)
+            versions = [f"- `lost.md`: version {number}" for number in range(11)]
+            self.assertEqual(kept_lines(folder), [line, "- `lost.md`: second", *versions])
+
+    def test_runs_that_keep_failing_keep_a_line_once(self):
+        folder = write(self.archived(), {"lost.md": "changed"})
+        with mock.patch.object(memory_reach.Writer, "_write", side_effect=OSError):
+            for _ in range(3):
+                self.cli("archive", folder, "--apply", code=2)
+        self.assertEqual(sorted(backups_of(folder))[1:], [f"{ARCHIVE}.000001.kept", f"{ARCHIVE}.000002.bak"])
 
     def test_white_space_alone_is_not_carried_over(self):
         folder = self.archived()
@@ -1377,10 +1400,8 @@ class OthersLines(Case):
         self.assertIn(b"My own header", b"".join(backups_of(folder).values()))
 
 
-class Formatters(Case):
-    """A Markdown formatter has been at the archive."""
-
-    THEIRS = "\n## Mine\n\nA sentence of my own.\n"
+class FormatterCase(Case):
+    """What the tests share in which a Markdown formatter has been at the archive."""
 
     def notes(self, version):
         sentence = "Never *force* push, as the_build breaks 語 and nobody is told until the release fails in the night"
@@ -1398,6 +1419,10 @@ class Formatters(Case):
             lines.append(textwrap.fill(line, width, subsequent_indent=indent, break_on_hyphens=False))
         write(folder, {ARCHIVE: "\n".join(lines)})
 
+
+class Formatters(FormatterCase):
+    THEIRS = "\n## Mine\n\nA sentence of my own.\n"
+
     def test_it_never_grows_though_notes_change_and_others_text_stays(self):
         for width, bullet in (80, "- "), (40, "-   "), (999, "* "), (72, "+ "):
             with self.subTest(width=width, bullet=bullet):
@@ -1408,8 +1433,21 @@ class Formatters(Case):
                     self.reformat(folder, width, bullet)
                     for each in folder, untouched:
                         write(each, self.notes(version)).joinpath(f"note_{10 + version}.md").unlink()
-                        self.assertEqual(self.apply(each)["removed_lines"], 0)
+                        self.apply(each)
                     self.assertEqual(text_of(folder / ARCHIVE), text_of(untouched / ARCHIVE) + self.THEIRS)
+
+    def test_only_what_cannot_be_made_again_is_kept_and_told(self):
+        folder = self.folder({INDEX: "", **self.notes(0)})
+        self.apply(folder)
+        self.reformat(folder, 40, "* ")
+        self.assertEqual((self.apply(folder)["removed_lines"], kept_lines(folder)), (0, []))
+        self.reformat(folder, 40, "* ")
+        write(folder, {ARCHIVE: text_of(folder / ARCHIVE).replace("v0\n", "v0\n  KEEP: ask first\n", 1)})
+        told = self.cli("archive", write(folder, {"note_0.md": "changed"}), "--apply", code=0).out
+        self.assertRegex(told, "3 lines that may be yours.*kept")
+        self.assertEqual(
+            kept_lines(folder), ["* `note_0.md`: Never _force_ push, as", "  the\\_build v0", "  KEEP: ask first"]
+        )
 
     def test_a_remark_under_a_wrapped_entry_and_one_above_the_entries_stay(self):
         folder = self.folder({INDEX: "", "a.md": "word " * 20})
@@ -1690,6 +1728,49 @@ class RandomSequences(Case):
             self.assertTrue(self.users_lines)
 
 
+class EditedArchives(FormatterCase):
+    """Whatever is done to the archive and the notes, each word of the user's is in it or kept for good."""
+
+    ADDED = ("@", "  KEEP: @", "- `mine.md`: @", "* `note_1.md`: @", "\n## @\n", "```\n- `a.md`: @\n```", ">>>>>>> @")
+
+    def edit(self, folder, rng, word):
+        lines = text_of(folder / ARCHIVE).split("\n")
+        number = rng.randrange(1, len(lines))
+        if rng.random() < 0.3:
+            lines[number] += " " + word
+        else:
+            lines.insert(number, rng.choice(self.ADDED).replace("@", word))
+        write(folder, {ARCHIVE: "\n".join(lines)})
+
+    def disturb_notes(self, folder, rng):
+        changed, moved, gone = rng.sample(sorted(folder.rglob("note_*.md")), 3)
+        changed.write_text("word " * rng.randint(1, 40))
+        moved.rename(write(folder / rng.choice(["", "sub"]), {}) / f"note_{next(self.numbers)}0.md")
+        if rng.random() < 0.3:
+            gone.unlink()
+
+    def test_no_word_is_lost(self):
+        for seed in range(rounds(8, 400)):
+            rng = random.Random(seed)
+            folder = self.folder({INDEX: "", **self.notes(0)})
+            self.apply(folder)
+            words = []
+            for _ in range(12):
+                for _ in range(rng.randint(0, 3)):
+                    words.append(f"w{len(words)}x")
+                    self.edit(folder, rng, words[-1])
+                    if rng.random() < 0.3:
+                        self.reformat(folder, rng.choice([40, 80, 999]), rng.choice(["- ", "* ", "-   "]))
+                if rng.random() < 0.7:
+                    self.disturb_notes(folder, rng)
+                if rng.random() < 0.1:
+                    self.apply(folder, "--undo")
+                self.apply(folder)
+                lasting = " ".join([text_of(folder / ARCHIVE), *kept_lines(folder)])
+                self.assertEqual([word for word in words if word not in lasting], [], seed)
+            self.assertTrue(words)
+
+
 # ======================================================================================
 # Writing: links and modes, faults, other writers
 # ======================================================================================
@@ -1811,6 +1892,51 @@ class LinksAndModes(Case):
                     self.assert_refused(news, *args)
             self.assertIn(news, self.hook("check", stdin="")["systemMessage"])
             link.unlink()
+
+
+@posix_only
+class Clones(Case):
+    """A repository can bring a memory folder with it, and that can hold links to anywhere."""
+
+    def clone(self, name, target):
+        project = write(self.home / f"clone{next(self.numbers)}", {".git/HEAD": "", "docs/page.md": "# Ours\n"})
+        write(self.home, {"private.md": "a secret\n"})
+        folder = write(project / ".claude/agent-memory/x", ONE_BURIED)
+        (folder / name).unlink()
+        (folder / name).symlink_to(project / target)
+        os.chdir(project)
+        return folder
+
+    def test_a_link_out_of_the_project_is_refused_unless_the_folder_is_named(self):
+        for name in INDEX, "lost.md":
+            folder = self.clone(name, "../private.md")
+            self.settings(Path.cwd(), autoMemoryDirectory=str(folder))
+            for args in ["--all"], [], ["."]:
+                self.assert_refused("leads out of the project", "archive", *args, "--apply", "--force")
+            self.assertIn("leads out", self.hook("archive", "--apply", stdin="")["systemMessage"])
+            with self.assertRaisesRegex(memory_reach.ReachError, "leads out"):
+                memory_reach.archive(memory_reach.find_folders(everywhere=True)[0], apply=True)
+            self.assertFalse((folder / ARCHIVE).exists())
+            self.assertEqual(self.apply(folder, "--all")["beyond_after"], 0)
+
+    def test_a_link_within_the_project_or_within_a_linked_folder_is_fine(self):
+        self.clone(INDEX, "docs/page.md")
+        self.assertEqual(self.apply("--all")["listed"], 2)
+        folder = self.clone("lost.md", "../dotfiles/a.md")
+        folder.symlink_to(folder.rename(self.home / "dotfiles"))
+        self.assertEqual(self.apply("--all")["listed"], 1)
+
+    def test_the_clients_own_folders_may_link_anywhere(self):
+        for project in self.home, write(self.home / "shop", {}):
+            memory = write(self.memory_of(project), {"lost.md": ""})
+            (memory / INDEX).symlink_to(self.folder({INDEX: ""}) / INDEX)
+            self.assertEqual(self.apply(project)["listed"], 1)
+
+    def test_a_link_among_the_backups_is_never_put_back(self):
+        folder = self.clone("a.md", "docs/page.md")
+        (write(folder / BACKUPS, {}) / f"{ARCHIVE}.000001.forced").symlink_to(self.home / "private.md")
+        self.apply("--all", "--undo")
+        self.assertFalse((folder / ARCHIVE).exists())
 
 
 @posix_only
@@ -3898,8 +4024,8 @@ class Library(Case):
             "Finding": "code file line message private",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
-            "Place": "path project findings discovered",
-            "PlanDetails": "pointer added dropped pushed carried removed leftovers",
+            "Place": "path project findings discovered named",
+            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
             "Route": "steps via",
