@@ -81,6 +81,7 @@ __all__ = [
     "Reach",
     "ReachError",
     "Route",
+    "Spot",
     "archive",
     "check",
     "find_folders",
@@ -164,14 +165,24 @@ class Problem(NamedTuple):
     message: str
 
 
+class Spot(NamedTuple):
+    """A line that a finding is about, or else its whole file, and what there is to say of it."""
+
+    line: int | None
+    text: str
+
+
 class Finding(NamedTuple):
-    """Something wrong in a folder. The message says what to do."""
+    """Something wrong in a folder. The message holds the fact, its spots and the advice."""
 
     code: Code
     file: str
     line: int | None
     message: str
-    private: bool = False  # it gives away a note's name
+    private: bool = False  # its file or its spots give away a note's name
+    fact: str = ""
+    spots: tuple[Spot, ...] = ()
+    advice: str = ""
 
 
 class Place(NamedTuple):
@@ -242,6 +253,7 @@ class Audit(NamedTuple):
     findings: list[Finding]
     other_unit: Reach | None  # by the other unit of size, if that cuts elsewhere
     unread: list[Problem]  # notes and subfolders that could not be read, so the counts may be off
+    lines_not_loaded: int = 0  # by the client's own measure, whatever the unit
 
 
 class Outcome(NamedTuple):
@@ -278,6 +290,7 @@ class Archived(NamedTuple):
     changes: list[Outcome]  # in the order of writing
     details: PlanDetails
     findings: list[Finding]  # only those that keep the index from loading as it should
+    as_loaded: Reach | None = None  # `after`, by the client's own measure
 
     @property
     def beyond_after(self) -> int | None:
@@ -351,6 +364,8 @@ def audit_folder(folder: Folder) -> Audit:
     in_reach = {name: route.via for name, route in notes.items() if route and route.steps <= REACH}
     buried = [name for name in notes if name not in in_reach]
     by_source = Counter(in_reach.values())
+    real_load = client_load(folder, folder.index, folder.load)
+    lost_text = "\n".join(part.text for part in real_load.parts if part.zone == "past-cut")
     return Audit(
         path=folder.place.path,
         project=folder.place.project,
@@ -367,10 +382,11 @@ def audit_folder(folder: Folder) -> Audit:
         ),
         notes=notes,
         buried=buried,
-        named_past_cut=frozenset(buried) & folder.named_past_cut,
+        named_past_cut=frozenset(buried) & folder.named_in(lost_text),
         findings=list(all_findings(folder)),
         other_unit=reach_by_other_unit(folder),
         unread=sorted(folder.unread),
+        lines_not_loaded=real_load.size.lines_past_cut,
     )
 
 
@@ -403,6 +419,17 @@ def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
         lines_past_cut=count_lines(lost),
     )
     return Load(number_parts(pieces, cut_position, codec), loaded, size, is_too_large)
+
+
+def client_load(folder: Folder, index: bytes | None, load: Load) -> Load:
+    """What the client really loads of an index, given its `load` in the folder's unit.
+
+    Reach is counted in bytes by default, which never claims too much. But the client counts characters, and
+    all that says a line does not load, or asks for a shorter index, must go by that.
+    """
+    if folder.unit == "chars" or not load.size.lines_past_cut:
+        return load
+    return folder.load_of(index, "chars")
 
 
 def cut(text: str, unit: Unit, codec: str) -> str:
@@ -605,7 +632,7 @@ class Writer:
                 in_doubt = ()
             tidy_backups(self.folder, self.changes)
         except FAILURES as failure:
-            archived = self._result(None, failed=in_doubt)
+            archived = self._result(None, failed=in_doubt)._replace(as_loaded=None)
             facts = "; ".join(map(what_became_of, archived.changes))
             raise ReachError(f"{explain(failure)}. {facts}", archived=archived) from failure
         return self._result(after, failed=())
@@ -1215,10 +1242,11 @@ def patiently(attempt: Callable[[], T]) -> T:
     return keep_trying(attempt, PermissionError, patience)
 
 
-def counted(number: int, noun: str) -> str:
+def counted(number: int, one: str, many: str | None = None) -> str:
+    """As in "1 note" or "1,207 notes". Give `many` where an s will not do."""
     if number == 1:
-        return f"1 {noun}"
-    return f"{number} {noun}s"
+        return f"1 {one}"
+    return f"{number:,} {many or one + 's'}"
 
 
 def group_by(key: Callable[[T], str], items: Iterable[T]) -> dict[str, list[T]]:
@@ -1665,6 +1693,7 @@ BREAK_IN_WORD = rf"""(?x)
     | (?<=\.md) (?: / | -- )                # a.md/b.md
     | \.\.\.                                # see...a.md
 """
+ESCAPED_UNDERSCORE = r"(?<!\\)\\+_"  # as in no\_push
 SEPARATOR = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
 
 Candidates = Sequence[str]  # the files that fit a name best; more than one is a tie
@@ -1818,7 +1847,7 @@ class Catalog:
         if len(written) > MAX_PATH:
             return ()
         if "\\_" in written:  # Markdown's escape, unless it turns out to be a Windows path
-            candidates = self.find_written(re.sub(r"(?<!\\)\\+_", "_", written), directory)
+            candidates = self.find_written(re.sub(ESCAPED_UNDERSCORE, "_", written), directory)
             if candidates:
                 return candidates
         path = as_path(written)
@@ -2376,7 +2405,9 @@ def users_lines(load: Load, *zones: Zone) -> list[Part]:
 
 
 def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDetails:
-    pushed = users_lines(folder.load, "loaded")[len(users_lines(after, "loaded")) :]
+    """`after` is what the client will load."""
+    before = client_load(folder, folder.index, folder.load)
+    pushed = users_lines(before, "loaded")[len(users_lines(after, "loaded")) :]
     leftovers = []
     if undo and plan.new_archive is None:
         leftovers = [line for line in users_lines(after, *BODY) if ARCHIVE in folder.named_in(line.text)]
@@ -2409,6 +2440,10 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
 def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
     new_load = folder.load_of(plan.new_index, folder.unit)
     after = folder.reach_with(new_load, plan.new_archive)
+    real_load = client_load(folder, plan.new_index, new_load)
+    as_loaded = after
+    if real_load.loaded != new_load.loaded:
+        as_loaded = folder.reach_with(real_load, plan.new_archive)
     outcomes = []
     for change in changes_of(folder, plan):
         state: State = "unchanged"
@@ -2423,13 +2458,101 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
         beyond_before=folder.reach().beyond,
         after=after,
         changes=outcomes,
-        details=plan_details(folder, plan, new_load, undo),
+        details=plan_details(folder, plan, real_load, undo),
         findings=list(blocking_findings(folder)),
+        as_loaded=as_loaded,
     )
 
 
 # ======================================================================================
-# Findings, part 1: the index's links
+# Findings, part 1: their wording
+# ======================================================================================
+
+
+class Wording(NamedTuple):
+    """Of a finding that a folder can have many times: the fact for one and for many, and what to do."""
+
+    one: str
+    many: str
+    advice: str
+
+
+WORDING_BY_CODE: dict[Code, Wording] = {
+    "hidden-entry": Wording(
+        "note is named only in a comment or frontmatter",
+        "notes are named only in a comment or frontmatter",
+        f"Those parts of {INDEX} never load. Move the name into an ordinary line.",
+    ),
+    "dead-link": Wording(
+        "link leads to no note",
+        "links lead to no note",
+        "Correct the link or restore the note. If it is gone, keep the line's text without the link: "
+        "it may be the only copy of that fact.",
+    ),
+    "duplicate-entry": Wording(
+        "index line repeats the link of an earlier one",
+        "index lines repeat the link of an earlier one",
+        "Merge the two lines into one.",
+    ),
+    "long-file": Wording(
+        "note is too long to be read in one go",
+        "notes are too long to be read in one go",
+        f"One read shows an estimated {ONE_READ:,} bytes. To list the other notes in the archive, "
+        "run `archive --apply` on this folder, by name and not with --all.",
+    ),
+    "conflict-copy": Wording(
+        "file is a sync tool's conflict copy",
+        "files are a sync tool's conflict copies",
+        "Such a copy does not count as a note. Merge it into the original, and delete it.",
+    ),
+    "encoding": Wording(
+        "file is not UTF-8 text",
+        "files are not UTF-8 text",
+        "Save each as UTF-8. Until then, its text and its links may be garbled.",
+    ),
+    "partly-scanned": Wording(
+        f"note is over {MAX_SCAN // MIB} MiB",
+        f"notes are over {MAX_SCAN // MIB} MiB",
+        "Links further on in it are not counted. Split it into smaller notes.",
+    ),
+}
+SHORTENING_ADVICE = (
+    f"Shorten it to under {NEAR_LINES} lines and {NEAR_SIZE:,} characters, which leaves a tenth spare for new "
+    "entries. Keep its standing rules, and move other detail and old entries into notes."
+)
+
+
+def file_and_line(file: str, line: int | None) -> str:
+    if line is None:
+        return file
+    return f"{file}:{line}"
+
+
+def new_finding(code: Code, fact: str, advice: str, *spots: Spot, file: str = INDEX) -> Finding:
+    """The fact and the advice name no note. The finding's line is that of its first spot."""
+    if not spots:
+        return Finding(code, file, None, f"{fact}. {advice}", False, fact, spots, advice)
+    details = "; ".join(f"{file_and_line(file, spot.line)}, {spot.text}" for spot in spots)
+    return Finding(code, file, spots[0].line, f"{fact} ({details}). {advice}", False, fact, spots, advice)
+
+
+def one_of_many(code: Code, file: str, line: int | None, text: str) -> Finding:
+    wording = WORDING_BY_CODE[code]
+    finding = new_finding(code, f"1 {wording.one}", wording.advice, Spot(line, text), file=file)
+    return finding._replace(private=True)
+
+
+def lost_lines_text(lines: int) -> str:
+    return counted(lines, f"line of {INDEX} does not load", f"lines of {INDEX} do not load")
+
+
+def plain_lines_text(lines: int) -> str:
+    """Of the lines that do not load, those that name no note."""
+    return counted(lines, "of them is", "of them are") + " text without a link, which no archive brings back"
+
+
+# ======================================================================================
+# Findings, part 2: the index's links
 # ======================================================================================
 
 
@@ -2484,8 +2607,16 @@ def index_links(folder: Folder) -> Iterator[Link]:
                 yield Link(number, name, as_path(name), candidates, False, is_entry)
 
 
+def is_spelled_right(folder: Folder, link: Link, note: str) -> bool:
+    """Whether a link gives the path of the note that it finds. A wikilink need not, but the client reads any other."""
+    if link.is_wikilink or link.path == note:
+        return True
+    readings = {link.shown, link.path, as_path(re.sub(ESCAPED_UNDERSCORE, "_", link.shown))}
+    return any(nfc(location) == nfc(note) for path in readings for location in folder.catalog.locations(path, ""))
+
+
 def is_dead(folder: Folder, link: Link) -> bool:
-    """Whether a link that finds no single note was meant for one. Other links lead elsewhere, which is normal."""
+    """Whether a link that opens no note was meant for one. Other links lead elsewhere, which is normal."""
     if link.is_wikilink:
         return link.is_entry and not re.match(OUTSIDE, link.path) and not os.path.exists(folder.path(link.path))
     inside = [location for location in folder.catalog.locations(link.path, "") if not re.match(OUTSIDE, location)]
@@ -2513,53 +2644,41 @@ def link_findings(folder: Folder) -> Iterator[Finding]:
     entry_lines: dict[str, int] = {}
     dead = []
     for link in index_links(folder):
-        candidates = link.candidates
-        if len(candidates) != 1 or candidates[0] == ARCHIVE:
-            if is_dead(folder, link):
-                dead.append(link)
-        elif link.is_entry and candidates[0] in folder.notes:
-            first_line = entry_lines.setdefault(candidates[0], link.line)
+        note = None
+        if len(link.candidates) == 1 and link.candidates[0] != ARCHIVE:
+            note = link.candidates[0]
+        opens_a_note = note is not None and is_spelled_right(folder, link, note)
+        if not opens_a_note and is_dead(folder, link):
+            dead.append(link)
+        if link.is_entry and note in folder.notes:
+            first_line = entry_lines.setdefault(note, link.line)
             if first_line != link.line:
-                message = f"{candidates[0]} already has an entry at line {first_line}; merge the two"
-                yield Finding("duplicate-entry", INDEX, link.line, message, private=True)
+                yield one_of_many("duplicate-entry", INDEX, link.line, f"{note}, as in line {first_line}")
     if dead:
         yield from dead_link_findings(folder, dead)
 
 
 def dead_link_findings(folder: Folder, dead: list[Link]) -> Iterator[Finding]:
+    notes_by_base_name = group_by(base_name, folder.notes)
     notes_by_key = group_by(sameness_key, folder.notes)
     for link in dead:
-        shown = link.shown
-        candidates = link.candidates
-        same = notes_by_key.get(sameness_key(link.path), [])
-        message = f"{shown} does not exist; restore it, or unlink it and keep the text, which may be a fact's only copy"
+        text = link.shown
+        candidates = [name for name in link.candidates if name != ARCHIVE]
+        same = candidates or notes_by_base_name.get(base_name(link.path)) or notes_by_key.get(sameness_key(link.path))
         if len(candidates) > 1:
-            message = f"{shown} fits both {candidates[0]} and {candidates[1]}; write the path of the one that you mean"
-        elif len(same) == 1:
-            message = f"{shown} does not exist; did you mean {same[0]}?"
-        yield Finding("dead-link", INDEX, link.line, message, private=True)
+            text += f" (fits both {candidates[0]} and {candidates[1]}; write the path)"
+        elif same and len(same) == 1:
+            text += f" (did you mean {same[0]}?)"
+        yield one_of_many("dead-link", INDEX, link.line, text)
 
 
 # ======================================================================================
-# Findings, part 2: the cut and the files
+# Findings, part 3: the cut and the files
 # ======================================================================================
 
 
-SHORTENING_ADVICE = (
-    "keep the standing rules here, and move other detail and old entries into notes. "
-    f"Required to pass: under {NEAR_LINES} lines and {NEAR_SIZE:,} bytes. "
-    "Optional, for room to grow: 140 lines and 17,500 bytes. "
-    "After the last edit, run `archive --apply`, which lists any note that the index no longer names"
-)
 # Where the command that brings a folder over leaves its index. `mv` adds memory/ if the subfolder exists already.
 BROUGHT_OVER_INDEX = re.compile(r"(?:from-[^/]*/(?:memory/)?)+(?i:MEMORY\.md)")
-
-
-def lines_past_cut_text(reach: Reach) -> str:
-    text = f"the load cut drops {counted(reach.lines_past_cut, 'line')} of {INDEX}"
-    if reach.lines_naming_no_note:
-        text += f" ({reach.lines_naming_no_note} naming no note, which no archive brings back)"
-    return text
 
 
 def merge_conflict_line(index: bytes) -> int | None:
@@ -2582,21 +2701,19 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
     yield from long_file_findings(folder)
     for name, size in folder.sizes.items():
         if size > MAX_SCAN:
-            message = f"only its first {MAX_SCAN // MIB} MiB were scanned for pointers; split it"
-            yield Finding("partly-scanned", name, None, message, private=True)
+            yield one_of_many("partly-scanned", name, None, f"{size:,} bytes")
     for name in folder.conflict_copies:
-        message = "a sync-conflict copy, not counted as a note; merge it into the original and delete it"
-        yield Finding("conflict-copy", name, None, message, private=True)
+        yield one_of_many("conflict-copy", name, None, "a copy")
     if folder.index is not None and is_ours(folder.archive) and not folder.unread:
         yield from archive_findings(folder)
 
 
 def missing_index_advice(path: str) -> str:
     if backup := newest_backup(path, INDEX, ("bak", "late")):
-        return f"copy its newest backup, {backup.path}, to {INDEX}, and run `archive`"
+        return f"Copy its newest backup, {backup.path}, to {INDEX}. Then run `archive`."
     return (
-        f"rename memory.md to {INDEX} if there is one, in any "
-        "letter case; if there is none, the index is lost, so create it, even empty, and run `archive`"
+        f"If there is a memory.md in any other letter case, rename it to {INDEX}. "
+        f"If not, create {INDEX}, even empty, and run `archive`."
     )
 
 
@@ -2604,9 +2721,7 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
     yield from folder.place.findings
     if folder.index is None and folder.notes:
-        yield from stranded(
-            f"there is no index, so nothing loads these notes; {missing_index_advice(folder.place.path)}"
-        )
+        yield from stranded(f"there is no {INDEX}", missing_index_advice(folder.place.path))
     for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
         message = (
             f"a subfolder that was brought over holds its old {INDEX}, which does not load; copy the lines that should "
@@ -2615,36 +2730,41 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
         )
         yield Finding("unmerged-index", name, None, message, private=True)
     if line := merge_conflict_line(folder.index or b""):
-        message = "git's conflict markers start here; keep the lines that you want and delete the markers"
-        yield Finding("merge-conflict", INDEX, line, message)
+        advice = "Keep the lines that you want, and delete the markers."
+        yield new_finding("merge-conflict", f"{INDEX} holds git's conflict markers", advice, Spot(line, "the first"))
 
 
 def encoding_findings(folder: Folder) -> Iterator[Finding]:
-    if line := first_garbled_line(folder.index or b""):
-        yield Finding("encoding", INDEX, line, "this is not UTF-8 text, so the client garbles it; save it as UTF-8")
-    for name, line in folder.garbled.items():
-        message = "this is not UTF-8 text, so its pointers and its description may be lost; save it as UTF-8"
-        yield Finding("encoding", name, line, message, private=True)
+    first_lines = {INDEX: first_garbled_line(folder.index or b""), **folder.garbled}
+    for name, line in first_lines.items():
+        if line:
+            yield one_of_many("encoding", name, line, "the first garbled line")._replace(private=name != INDEX)
 
 
 def cut_findings(folder: Folder) -> Iterator[Finding]:
     """We cannot tell a standing rule from a stale detail, so the advice never says which lines should go."""
-    load = folder.load
-    unit = folder.unit
-    size = load.size.size_in(unit)
-    if load.size.lines_past_cut:
-        fact = f"from here on, {lines_past_cut_text(folder.reach())}"
+    load = client_load(folder, folder.index, folder.load)
+    size = load.size
+    if size.lines_past_cut:
+        fact = lost_lines_text(size.lines_past_cut)
         if load.is_too_large:
             fact += f", as the file is over {MAX_INDEX // MIB} MiB, comments and frontmatter included"
-        elif size > MAX_SIZE:
-            sizes = Counter({line.line: size_of(line.text, unit, "utf-8") for line in load.lines_in(*BODY)})
-            longest = [f"{number} ({length:,} {unit})" for number, length in sizes.most_common(3)]
-            fact += f"; longest lines: {', '.join(longest)}"
-        first_lost = next(part.line for part in load.parts if part.zone == "past-cut")
-        yield Finding("past-cut", INDEX, first_lost, f"{fact}; {SHORTENING_ADVICE}")
-    elif load.size.lines >= NEAR_LINES or size >= NEAR_SIZE:
-        room = f"{counted(MAX_LINES - load.size.lines, 'line')} and {MAX_SIZE - size:,} {unit}"
-        yield Finding("near-cut", INDEX, None, f"all of it still loads, with room for {room} more; {SHORTENING_ADVICE}")
+        yield new_finding("past-cut", fact, SHORTENING_ADVICE, *past_cut_spots(folder, load))
+    elif size.lines >= NEAR_LINES or size.chars >= NEAR_SIZE:
+        room = f"{counted(MAX_LINES - size.lines, 'line')} and {counted(MAX_SIZE - size.chars, 'character')}"
+        fact = f"{INDEX} is nearly full. All of it still loads, with room for {room} more"
+        yield new_finding("near-cut", fact, SHORTENING_ADVICE)
+
+
+def past_cut_spots(folder: Folder, load: Load) -> Iterator[Spot]:
+    yield Spot(next(part.line for part in load.parts if part.zone == "past-cut"), "the first of them")
+    if plain := [line for line in load.lines_in("past-cut") if not folder.named_in(line.text)]:
+        yield Spot(None, plain_lines_text(len(plain)))
+    if load.size.chars > MAX_SIZE and not load.is_too_large:
+        sizes = Counter({line.line: size_of(line.text, "chars", "utf-8") for line in load.lines_in(*BODY)})
+        ranks = ("the longest line", "the second longest", "the third longest")
+        for rank, (number, size) in zip(ranks, sizes.most_common(len(ranks))):
+            yield Spot(number, f"{rank}, {counted(size, 'character')}")
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
@@ -2652,8 +2772,7 @@ def hidden_findings(folder: Folder) -> Iterator[Finding]:
     for line in folder.load.lines_in(*DROPPED):
         for name in sorted(folder.named_in(line.text) - told):
             told.add(name)
-            message = f"{name} is named only in this {line.zone}, which never loads; move it out"
-            yield Finding("hidden-entry", INDEX, line.line, message, private=True)
+            yield one_of_many("hidden-entry", INDEX, line.line, name)
 
 
 def long_file_findings(folder: Folder) -> Iterator[Finding]:
@@ -2668,21 +2787,20 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
         in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
     for note in long_notes:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
-            fact = f"it names {counted(len(late), 'note')} only past one read (an estimated {ONE_READ:,} bytes)"
-            advice = "run `archive --apply` on this folder, by name and not with --all"
-            yield Finding("long-file", note, None, f"{fact}; {advice}", private=True)
+            yield one_of_many("long-file", note, None, f"only its later part links to {counted(len(late), 'note')}")
 
 
 def archive_findings(folder: Folder) -> Iterator[Finding]:
     units: set[Unit] = {folder.unit, "bytes"}  # an archive made by the cautious default is good for either
-    advice = "run `archive --apply`"
+    advice = "Run `archive --apply`."
     try:
         plans = [plan_archive(folder, unit) for unit in units]
         if ARCHIVE in folder.at_step_one and Plan(folder.index, folder.archive) in plans:
             return
     except ReachError as refusal:
-        advice = str(refusal)
-    yield Finding("stale-archive", ARCHIVE, None, f"it is out of date, or no loaded line leads to it; {advice}")
+        advice = f"`archive` would mend that, but refuses: {refusal}."
+    fact = f"the archive, or the line of {INDEX} that leads to it, is out of date"
+    yield new_finding("stale-archive", fact, advice, file=ARCHIVE)
 
 
 def reach_by_other_unit(folder: Folder) -> Reach | None:
@@ -3118,9 +3236,11 @@ MANAGED_DIRECTORY = {
     "win32": r"C:\Program Files\ClaudeCode",
 }.get(sys.platform, "/etc/claude-code")
 MOVED = "autoMemoryDirectory"
-TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict}
+BLOCK_READS = "blockReadsOutsideWorkingDirectories"  # under `permissions`
+TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict, "permissions": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
 DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
+BARE_MODES = ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE")  # these load no index, and run no subagent of the user's
 PROJECT_NAME = "CLAUDE_CODE_PROJECT_DIR_NAME"
 OUTSIDE_PROJECTS = os.sep  # a start at which only the user's and the managed settings hold
 YES = ("1", "true", "yes", "on")
@@ -3128,8 +3248,9 @@ NO = ("0", "false", "no", "off")
 
 
 class Setting(NamedTuple):
-    value: str
-    file: str
+    value: str = ""
+    file: str = ""
+    is_projects: bool = False  # that file is the project's, and so may have come with a clone
 
 
 Rules = dict[str, Setting]  # the strongest value of each setting and variable; one that is not set is empty
@@ -3170,8 +3291,8 @@ class Settings:
         self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
         self.configs = {self.config}
         users = self._read(os.path.join(self.config, "settings.json"))
-        self.variables: Rules = defaultdict(lambda: Setting("", ""))
-        for name in "CLAUDE_CONFIG_DIR", DISABLE_MEMORY, DISABLE_INSTRUCTIONS:
+        self.variables: Rules = defaultdict(Setting)
+        for name in ("CLAUDE_CONFIG_DIR", DISABLE_MEMORY, DISABLE_INSTRUCTIONS, *BARE_MODES):
             self.variables[name] = users.get(name, Setting(os.environ.get(name, ""), "the environment"))
         # That file's `env` may move the config. Its other settings then no longer count.
         moved = self.variables["CLAUDE_CONFIG_DIR"]
@@ -3179,7 +3300,7 @@ class Settings:
             self.config = os.path.normpath(moved.value)
             self.configs.add(self.config)
         elif moved.value and "CLAUDE_CONFIG_DIR" in users:
-            fact = "the client takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory"
+            fact = "Claude Code takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory"
             self.warnings.append(Problem(moved.file, f"{fact}; give an absolute path"))
         self.user = os.path.join(self.config, "settings.json")
         drop_ins = glob(os.path.join(MANAGED_DIRECTORY, "managed-settings.d", "*.json"))
@@ -3193,7 +3314,11 @@ class Settings:
             files.append(os.path.join(project.root, ".claude", "settings.local.json"))
         rules = self.variables.copy()
         for file in (self.user, *files, *self.managed):  # the weakest first
-            rules.update(self._read(file))
+            for key, setting in self._read(file).items():
+                rules[key] = setting._replace(is_projects=file in files and not same_place(file, self.user))
+        for name in BARE_MODES:
+            if rules[name].is_projects:  # the client ignores that, but passes it on in a hook's environment
+                rules[name] = self._read(self.user).get(name, Setting())
         return rules
 
     def _read_file(self, file: str) -> Rules:
@@ -3204,49 +3329,68 @@ class Settings:
             if more or not isinstance(content, dict):
                 raise ReachError("not a JSON object")
         except FAILURES as error:
-            self.warnings.append(Problem(file, f"ignored: {cause_of(error)}"))
+            self.warnings.append(Problem(file, f"this settings file was ignored: {cause_of(error)}"))
             return {}
+        return {key: Setting(str(value), file) for key, value in self._values_in(content, file).items()}
+
+    def _values_in(self, content: Json, file: str) -> Json:
+        """The settings and variables that bear on memory."""
         values = {}
         for key, expected_type in TYPE_BY_SETTING.items():
             if isinstance(content.get(key), expected_type):
                 values[key] = content[key]
             elif content.get(key) is not None:
-                self.warnings.append(Problem(file, f"ignored: {key} has the wrong type"))
+                self.warnings.append(Problem(file, f"{key} has the wrong type, and was ignored; correct it"))
         if values.get(MOVED):
             values[MOVED] = self._folder_meant(values[MOVED], file)
+        if values.pop("permissions", {}).get(BLOCK_READS) is True:  # and no other file can switch it off again
+            values[BLOCK_READS] = True
         for name, value in values.pop("env", {}).items():
             if name.startswith("CLAUDE_"):
                 values[name] = value
-        return {key: Setting(str(value), file) for key, value in values.items()}
+        return values
 
     def _folder_meant(self, written: str, file: str) -> str:
         if not re.search(CONTROL, written):
             path = os.path.normpath(expand_home(to_disk(written)))
-            is_home_itself = written.startswith("~") and same_place(path, os.path.expanduser("~"))
-            if os.path.isabs(path) and not is_home_itself:
+            first_step = os.path.normpath(written[len("~/") :].lstrip("/")).split(os.sep)[0]
+            is_not_below_home = written.startswith("~") and first_step in (".", "..")
+            if os.path.isabs(path) and not is_not_below_home:
                 return path
-        advice = "the client ignores this autoMemoryDirectory; give a folder that is absolute or under ~/"
+        advice = f"Claude Code ignores this {MOVED}; give a folder that is absolute or under ~/"
         self.warnings.append(Problem(file, advice))
         return ""
 
 
-def stranded(reason: str) -> tuple[Finding, ...]:
-    return (Finding("stranded", INDEX, None, reason),)
+def stranded(cause: str, advice: str) -> tuple[Finding, ...]:
+    return (new_finding("stranded", f"nothing loads these notes, as {cause}", advice),)
 
 
 def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
     """The finding, if these rules load no memory. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
-    names = [DISABLE_MEMORY]
+    names = [DISABLE_MEMORY, *BARE_MODES]
     if not subagent:
         names.append(DISABLE_INSTRUCTIONS)
     for name in names:
         variable = rules[name]
         if variable.value.strip().lower() in YES:
-            return stranded(f"{name} in {variable.file} keeps the index from loading; unset it to load these notes")
+            return stranded(f"{name} is set in {variable.file}", "To load them, unset it.")
     enabled = rules["autoMemoryEnabled"]
     if enabled.value == "False" and rules[DISABLE_MEMORY].value.strip().lower() not in NO:
-        return stranded(f"{enabled.file} switches auto memory off; set autoMemoryEnabled to load these notes")
+        return stranded(
+            f"{enabled.file} switches auto memory off", "To load them, set autoMemoryEnabled to true there."
+        )
+    if not subagent and is_move_distrusted(rules, "settings.json"):
+        cause = f"{rules[MOVED].file} sets {MOVED} while {BLOCK_READS} is on"
+        return stranded(cause, f"Move {MOVED} into a .claude/settings.local.json that git does not track.")
     return ()
+
+
+def is_move_distrusted(rules: Rules, file_name: str) -> bool:
+    """Under BLOCK_READS, a project loads no memory if a file that came with it says where that is."""
+    moved = rules[MOVED]
+    is_moved_by_that_file = moved.value and moved.is_projects and os.path.basename(moved.file) == file_name
+    return bool(is_moved_by_that_file and rules[BLOCK_READS].value)
 
 
 # ======================================================================================
@@ -3262,11 +3406,10 @@ SHARING_ADVICE = (
     "share it, by setting autoMemoryDirectory to it in the project's .claude/settings.local.json. "
     "The project's own notes then stop loading until they are brought there, so `check` it again."
 )
-NO_PROJECT = Finding(
+NO_PROJECT = new_finding(
     "no-project",
-    INDEX,
-    None,
-    "no directory here matches this folder's name, so its project may have moved or live on another machine; "
+    "no directory here matches this folder's name",
+    "Its project may have moved or live on another machine; "
     "if it moved, `check THIS_FOLDER ITS_NEW_DIRECTORY` gives the command that brings these notes over; "
     f"if it is gone for good, rename this folder from memory to .memory. {SHARING_ADVICE}",
 )
@@ -3398,6 +3541,11 @@ class Finder:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
         root = locate_project(start).root
         rules = self.settings.rules(start)
+        if is_move_distrusted(rules, "settings.local.json") and holds_any(root, ".git"):
+            doubt = (
+                f"if git tracks this file, no memory loads, as it sets {MOVED} while {BLOCK_READS} is on; untrack it"
+            )
+            self.settings.warnings.append(Problem(rules[MOVED].file, doubt))
         folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
         return Place(folder, root, switched_off(rules))
 
@@ -3572,7 +3720,9 @@ class Survey:
             cause = f"conversations in {project} use"
             if moved.value:
                 cause = f"{moved.file} points the client at"
-            findings += stranded(f"{cause} {used.path} instead; `check` gives the command that brings the notes there")
+            findings += stranded(
+                f"{cause} {used.path} instead", "`check` gives the command that brings the notes there."
+            )
             self.strays[identity(folder)] = Stray(folder, used.path, str(used.project))
         return Place(folder, project, findings or used.findings)
 
@@ -4149,12 +4299,6 @@ def percentage(part: int, whole: int) -> int:
     return min(max(rounded, 1), 99)
 
 
-def file_and_line(file: str, line: int | None) -> str:
-    if line is None:
-        return file
-    return f"{file}:{line}"
-
-
 def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
     """People grep for these three lines: their wording is fixed."""
     index = audit.index_size
@@ -4321,7 +4465,7 @@ def notes_never_loaded(audit: Audit) -> int:
 def severity(audit: Audit) -> int:
     """How much fails to load."""
     lost_notes = notes_never_loaded(audit) or audit.counts.beyond
-    return lost_notes + audit.index_size.lines_past_cut
+    return lost_notes + audit.lines_not_loaded
 
 
 def what_is_wrong(audit: Audit) -> str:
@@ -4339,7 +4483,7 @@ def print_table(out: Screen, run: Run, troubled: Sequence[Audit]) -> None:
     width = max(len("what is wrong"), *(len(what_is_wrong(audit)) for audit in troubled))
     out.line(f"buried  unloaded  lines cut  {'what is wrong':<{width}}  project")
     for audit in troubled:
-        figures = f"{audit.counts.beyond:>6}  {notes_never_loaded(audit):>8}  {audit.index_size.lines_past_cut:>9}"
+        figures = f"{audit.counts.beyond:>6}  {notes_never_loaded(audit):>8}  {audit.lines_not_loaded:>9}"
         out.line(f"{figures}  {what_is_wrong(audit):<{width}}  {with_tilde(run.arguments[audit.path])}")
 
 
@@ -4467,6 +4611,13 @@ def removed_text(lines: int) -> str:
     return f"removed from the archive: {counted(lines, 'line')} that may be yours; see the .kept backup in {BACKUPS}"
 
 
+def lines_past_cut_text(reach: Reach) -> str:
+    text = lost_lines_text(reach.lines_past_cut)
+    if reach.lines_naming_no_note:
+        text += f" ({plain_lines_text(reach.lines_naming_no_note)})"
+    return text
+
+
 def print_plan(out: Screen, archived: Archived) -> None:
     details = archived.details
     out.line(f"  the archive lists {counted(archived.listed, 'note')}")
@@ -4517,7 +4668,7 @@ def print_archive_totals(out: Screen, run: Run, folders: Sequence[Archived]) -> 
         before = sum(archived.beyond_before for archived in counting)
         after = sum(archived.beyond_after or 0 for archived in counting)
         out.prose(f"Buried: {before} before, {after} after, in the {len(counting)} that load and did not fail")
-    if too_long := [archived.after for archived in folders if archived.after and archived.after.lines_past_cut]:
+    if too_long := [it.as_loaded for it in folders if it.as_loaded and it.as_loaded.lines_past_cut]:
         lines = sum(reach.lines_past_cut for reach in too_long)
         text = lines_past_cut_text(Reach(0, lines, sum(reach.lines_naming_no_note for reach in too_long)))
         out.prose(f"In {counted(len(too_long), 'folder')}, {text}. `check` says what to do.")
@@ -4794,8 +4945,8 @@ def failure_report(path: str, failure: BaseException) -> Report:
 
 
 def check_report(place: Place, options: Options) -> Report:
-    folder = Folder(place, options.unit)
     if options.hook:
+        folder = Folder(place, "chars")  # what is said at every start must be so by the client's own measure
         reach = None
         if folder.index is not None:
             reach = folder.reach()
@@ -4803,6 +4954,7 @@ def check_report(place: Place, options: Options) -> Report:
         if options.strict:
             findings = audit_folder(folder).findings
         return Report(place.path, reach=reach, findings=findings, unread=sorted(folder.unread))
+    folder = Folder(place, options.unit)
     audit = audit_folder(folder)
     why = None
     if options.why:
@@ -4820,7 +4972,7 @@ def archive_report(place: Place, options: Options, only_if_buried: bool) -> Repo
     if archived.details.pushed and options.show:
         folder = Folder(place, options.unit)
         pushed_out = [line for line in archived.details.pushed.values() if not folder.named_in(line)]
-    return report._replace(reach=archived.after, pushed_out=pushed_out)
+    return report._replace(reach=archived.as_loaded, pushed_out=pushed_out)
 
 
 def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report]:
@@ -4908,6 +5060,8 @@ def visit_all(options: Options) -> Run:
     for project in projects or [place.project for place in places if place.project]:
         warnings += finder.split_memory(project)
     warnings += finder.settings.warnings
+    if options.all:
+        warnings += finder.survey().finder.settings.warnings
     strays = []
     if options.hook or options.command == "check":
         strays = find_strays(finder, places, projects, options)

@@ -404,6 +404,37 @@ class LoadCut(Case):
         self.assertNotIn("--unit", self.cli("check", self.folder(HEALTHY)).out)
 
 
+class WideScripts(Case):
+    """The client counts characters. Reach is counted in bytes, but no line that loads is said not to."""
+
+    FILES = with_notes(entries(120, 104, "語"))
+
+    def test_the_counts_and_the_archive_go_by_bytes(self):
+        folder = self.folder(self.FILES)
+        audit = self.report("check", folder, code=1)["folders"][0]
+        self.assertEqual((audit["index"]["lines_past_cut"], audit["counts"]["beyond"]), (36, 36))
+        self.assertEqual(self.apply(folder)["listed"], 36)
+        self.cli("check", folder, "--strict", code=0)
+
+    def test_nothing_says_that_a_line_does_not_load(self):
+        memory = write(self.memory_of(self.root), self.FILES)
+        self.assertEqual(self.findings(memory), [])
+        self.assertIsNone(self.hook("check"))
+        self.assertIsNone(self.hook("archive"))
+        for args in ["check"], ["check", self.folder(HEALTHY)], ["archive"]:
+            self.assertNotRegex(self.cli(*args, memory).out, "not load|no longer|Shorten|paste|push|named past")
+        self.assertNotIn("load", self.hook("archive", "--apply")["systemMessage"])
+        self.assertIsNone(self.hook("archive", "--apply"))
+
+    def test_what_the_client_does_cut_is_told_by_its_measure(self):
+        memory = write(self.memory_of(self.root), with_notes(entries(110, 249, "語")))
+        for unit in "bytes", "chars":
+            self.assertEqual(self.findings(memory, "--unit", unit), [("past-cut", INDEX, 101)])
+        self.assertIn("10 lines of MEMORY.md do not load", self.hook("check")["systemMessage"])
+        self.assertEqual(list(memory_reach.archive(memory).details.pushed), [100])
+        self.assertEqual(len(memory_reach.check(memory).named_past_cut), 10)
+
+
 class Pointers(Case):
     def assert_names(self, text, notes, named):
         if not isinstance(notes, dict):
@@ -810,6 +841,20 @@ class Findings(Case):
             write(folder, {INDEX: "- " + link.replace("@", "y/twin")})
             self.assertEqual((self.findings(folder), self.loaded(folder)), ([], {"y/twin.md"}))
 
+    def test_a_link_to_a_note_that_moved_into_a_subfolder_is_dead_though_it_counts(self):
+        folder = self.folder({INDEX: "- [r](rule.md)\nsee [[rule]] and rule.md", "2025/rule.md": ""})
+        self.assertEqual((self.findings(folder), self.loaded(folder)), ([("dead-link", INDEX, 1)], {"2025/rule.md"}))
+        self.assertIn("did you mean 2025/rule.md?", self.message("dead-link", folder))
+
+    def test_a_link_in_the_wrong_case_is_dead_where_the_disk_minds_that(self):
+        folder = self.folder({INDEX: "- [r](Rule.md)", "rule.md": ""})
+        self.assertEqual(self.findings(folder) == [], (folder / "Rule.md").exists())
+
+    def test_other_spellings_of_the_right_path_are_not_dead(self):
+        links = ["./a.md", "memory/a.md", "s/b\\_c.md", "s\\b_c.md", "d%20e.md", "f%20g.md", "caf\xe9.md"]
+        notes = empty_notes("a.md", "s/b_c.md", "d e.md", "f%20g.md", "cafe\u0301.md")
+        self.assertEqual(self.findings(self.folder({INDEX: "".join(f"see [t]({it})\n" for it in links), **notes})), [])
+
     def test_an_entry_may_lead_to_a_file_of_the_project(self):
         project = write(self.root / "project", {"docs/real.md": ""})
         write(self.memory_of(project), {INDEX: "- [t](docs/real.md)\n- [t](docs/gone.md)"})
@@ -818,13 +863,14 @@ class Findings(Case):
     def test_only_what_is_plainly_the_same_note_is_suggested(self):
         for link, notes, advice in [
             ("old/rules.md", ["new/rules.md"], "did you mean new/rules.md?"),
+            ("old/user_rules.md", ["new/user_rules.md", "project_rules.md"], "did you mean new/user_rules.md?"),
             ("Deploy-Rules.md", ["deploy_rules.md"], "did you mean deploy_rules.md?"),
             ("deployrules.md", ["deploy_rules.md"], "did you mean deploy_rules.md?"),
             ("project_rules.md", ["feedback_rules.md"], "did you mean feedback_rules.md?"),
-            ("2025-03-03.md", ["2025-03-06.md"], "restore it"),
-            ("v1_11.md", ["v11_1.md"], "restore it"),
-            ("deploy_rulse.md", ["deploy_rules.md"], "restore it"),
-            ("rules.md", ["user_rules.md", "project_rules.md"], "restore it"),
+            ("2025-03-03.md", ["2025-03-06.md"], "md). Correct the link or restore the note"),
+            ("v1_11.md", ["v11_1.md"], "md). Correct the link or restore the note"),
+            ("deploy_rulse.md", ["deploy_rules.md"], "md). Correct the link or restore the note"),
+            ("rules.md", ["user_rules.md", "project_rules.md"], "md). Correct the link or restore the note"),
         ]:
             with self.subTest(link):
                 folder = self.folder({INDEX: f"- [t]({link})", **empty_notes(*notes)})
@@ -885,14 +931,13 @@ class Findings(Case):
     def test_messages_say_what_to_do(self):
         too_wide = entries(26, 999).replace("n7.md ", "n7.md " + "y" * 100)
         for files, code, words in [
-            (with_notes(filler(203) + "n1.md"), "past-cut", "drops 4 lines of MEMORY.md (3 naming no note"),
-            ({INDEX: filler(204)}, "past-cut", "After the last edit, run `archive --apply`"),
-            ({INDEX: filler(204)}, "past-cut", "Required to pass: under 180 lines and 22,500 bytes"),
-            ({INDEX: filler(180)}, "near-cut", "Optional, for room to grow: 140 lines and 17,500 bytes"),
-            ({INDEX: "- [t](gone.md)"}, "dead-link", "unlink it and keep the text"),
-            ({INDEX: too_wide}, "past-cut", "longest lines: 7 (1,099 bytes), 1"),
+            (with_notes(filler(203) + "n1.md"), "past-cut", "4 lines of MEMORY.md do not load"),
+            (with_notes(filler(203) + "n1.md"), "past-cut", "3 of them are text without a link"),
+            ({INDEX: filler(204)}, "past-cut", "under 180 lines and 22,500 characters"),
+            ({INDEX: "- [t](gone.md)"}, "dead-link", "keep the line's text without the link"),
+            ({INDEX: too_wide}, "past-cut", "MEMORY.md:7, the longest line, 1,099 characters"),
             ({INDEX: "x\n" + " " * 4 * 2**20}, "past-cut", "the file is over 4 MiB"),
-            ({INDEX: filler(190)}, "near-cut", "all of it still loads, with room for 10 lines and 23,291 bytes"),
+            ({INDEX: filler(190)}, "near-cut", "All of it still loads, with room for 10 lines and 23,291 characters"),
         ]:
             with self.subTest(words):
                 self.assertIn(words, self.message(code, self.folder(files)))
@@ -1572,7 +1617,7 @@ class ApplyAndUndo(Case):
 
     def test_a_full_index_is_told_though_nothing_is_buried(self):
         folder = self.folder(with_notes(entries(201) + filler(3)))
-        news = "the load cut drops 5 lines of MEMORY.md (3 naming no note"
+        news = "5 lines of MEMORY.md do not load (3 of them are text"
         self.assertIn(news, self.cli("archive", folder, "--apply", code=0).out)
         told = self.cli("archive", folder, code=0).out
         self.assertIn("nothing to do", told)
@@ -2617,6 +2662,26 @@ SWITCHES = [
     ({NO_INSTRUCTIONS: "1", DISABLE: "0"}, {}, False),
     ({}, {"env": {NO_INSTRUCTIONS: "1"}}, False),
     ({NO_INSTRUCTIONS: "1"}, {"env": {NO_INSTRUCTIONS: "0"}}, True),
+    ({"CLAUDE_CODE_SIMPLE": "1", DISABLE: "0"}, {}, False),
+    ({"CLAUDE_CODE_SIMPLE": "1"}, {"env": {"CLAUDE_CODE_SIMPLE": "0"}}, True),
+    ({"CLAUDE_CODE_SAFE_MODE": "true"}, {}, False),
+    ({}, {"env": {"CLAUDE_CODE_SAFE_MODE": "1"}}, False),
+]
+BLOCKED = {"permissions": {"blockReadsOutsideWorkingDirectories": True}}
+UNBLOCKED = {"permissions": {"blockReadsOutsideWorkingDirectories": False}}
+MOVED = {"autoMemoryDirectory": "~/moved"}
+# The user's settings, the project's, its local ones, and whether memory loads. RealClient checks these too.
+PROJECT_SWITCHES = [
+    (BLOCKED, {}, {}, True),
+    ({**BLOCKED, **MOVED}, {}, {}, True),
+    (UNBLOCKED, MOVED, {}, True),
+    (BLOCKED, MOVED, {}, False),
+    ({}, {**BLOCKED, **MOVED}, {}, False),
+    (BLOCKED, {**UNBLOCKED, **MOVED}, {}, False),
+    (BLOCKED, MOVED, MOVED, True),
+    (BLOCKED, {"autoMemoryDirectory": "~/../x"}, {}, True),
+    ({}, {"env": {"CLAUDE_CODE_SIMPLE": "1"}}, {}, True),
+    ({"env": {"CLAUDE_CODE_SAFE_MODE": "1"}}, {"env": {"CLAUDE_CODE_SAFE_MODE": "0"}}, {}, False),
 ]
 
 
@@ -2898,6 +2963,8 @@ class Settings(FolderCase):
         for text in [
             '{"autoMemoryDirectory": "relative"}',
             '{"autoMemoryDirectory": "~/"}',
+            '{"autoMemoryDirectory": "~/../x"}',
+            '{"autoMemoryDirectory": "~/a/../../home/x"}',
             '{"autoMemoryDirectory": "/a\\u0000b"}',
             '{"autoMemoryDirectory": 5}',
             "{oops",
@@ -2914,6 +2981,33 @@ class Settings(FolderCase):
                 self.settings(self.home, **settings)
                 self.assertEqual("stranded" not in self.found()[memory], loads)
                 self.assertEqual(("stranded", INDEX, None) not in self.findings(), loads)
+
+    def test_a_projects_settings_can_keep_memory_from_loading(self):
+        project, _ = self.project("shop")
+        write(self.home / "moved", HEALTHY)
+        for users, projects, local, loads in PROJECT_SWITCHES:
+            with self.subTest(users=users, projects=projects, local=local):
+                self.settings(self.home, **users)
+                self.settings(project, **projects)
+                self.settings(project, "settings.local.json", **local)
+                self.assertEqual(("stranded", INDEX, None) not in self.findings(project), loads)
+        self.settings(self.home, **BLOCKED, **MOVED)
+        self.assertEqual(self.findings(self.home), [])
+
+    def test_local_settings_that_git_may_track_are_a_warning_under_blocked_reads(self):
+        project = write(self.home / "shop", {})
+        write(self.home / "moved", HEALTHY)
+        self.settings(project, "settings.local.json", **BLOCKED, **MOVED)
+        self.assertEqual(self.cli("check", project, code=0).err, "")
+        self.assertIn("if git tracks this file", self.cli("check", write(project, {".git/HEAD": ""}), code=0).err)
+
+    def test_bad_settings_of_a_project_without_notes_are_told_under_all(self):
+        self.project("fine")
+        project = write(self.home / "shop", {".claude/settings.json": '{"autoMemoryDirectory": "~/moved",}'})
+        write(self.memory_of(project), {})
+        told = self.cli("check", "--all", code=0)
+        self.assertIn("not valid JSON", told.err)
+        self.assertNotIn("Nothing is wrong", told.out)
 
     def test_a_repositorys_own_switch_counts_however_its_folder_is_found(self):
         project, _ = self.repository()
@@ -3088,7 +3182,9 @@ class EveryFolder(FolderCase):
         if (memory / INDEX).exists():  # this disk ignores case, and so the client loads it
             self.assertEqual(self.found(), {memory: []})
         else:
-            self.assertIn("rename memory.md to MEMORY.md", self.message("stranded", "--all"))
+            self.assertIn(
+                "memory.md in any other letter case, rename it to MEMORY.md", self.message("stranded", "--all")
+            )
 
     def test_archive_all_writes_only_where_notes_are_buried(self):
         fine = write(self.memory_of("fine"), {**HEALTHY, "a.md": "b.md", "b.md": ""})
@@ -3396,7 +3492,7 @@ class Advice(StrayCase):
 
     def test_notes_without_an_index(self):
         memory = write(self.memory_of(self.home), {"a.md": "a fact"})
-        self.assertIn("create it, even empty, and run `archive`", self.cli("check", "--all", code=1).out)
+        self.assertIn("create MEMORY.md, even empty, and run `archive`", self.cli("check", "--all", code=1).out)
         write(memory, {INDEX: ""})
         self.assert_all_is_well({"a.md": "a fact"})
 
@@ -3431,7 +3527,7 @@ class Request(FolderCase):
         for more, code in ("", "near-cut"), (filler(30), "past-cut"):
             message = self.message(code, self.folder({INDEX: index + more}))
             self.assertNotRegex(message, r"line \d|141")
-            self.assertIn("keep the standing rules", message)
+            self.assertIn("Keep its standing rules", message)
 
     def test_it_closes_the_report_on_one_folder_and_its_command_works(self):
         project, memory = self.project("shop")
@@ -3648,8 +3744,8 @@ class Reports(Case):
         for flags in [], ["--apply"]:
             last_screen = self.cli("archive", *folders, unloaded, "typo", *flags).out.partition("Total: 4 folders")[2]
             self.assertIn("Buried: 8 before, 0 after, in the 2 that load and did not fail", last_screen)
-            self.assertIn("In 2 folders, the load cut drops 12 lines of MEMORY.md (2 naming no note", last_screen)
-            self.assertEqual(last_screen.count("load cut"), 1)
+            self.assertIn("In 2 folders, 12 lines of MEMORY.md do not load (2 of them", last_screen)
+            self.assertEqual(last_screen.count("not load"), 1)
 
     def test_archive_says_why_it_lists_more_notes_than_check_counts_in_its_tier(self):
         folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
@@ -3825,12 +3921,12 @@ class Hooks(Case):
             for args in ["check"], ["check", "--strict"], ["archive"], ["archive", "--apply"]:
                 with self.subTest(args, files=files):
                     told = self.hook(*args)
-                    self.assertIn("drops 5 lines of MEMORY.md", told["systemMessage"])
-                    self.assertIn("drops 5 lines of MEMORY.md", told["hookSpecificOutput"]["additionalContext"])
+                    self.assertIn("5 lines of MEMORY.md do not load", told["systemMessage"])
+                    self.assertIn("5 lines of MEMORY.md do not load", told["hookSpecificOutput"]["additionalContext"])
 
     def test_the_figures_are_those_after_the_repair(self):
         memory = write(self.memory_of(self.root), {**with_notes(entries(200)), "lost.md": ""})
-        self.assertIn("drops 1 line", self.hook("archive", "--apply")["systemMessage"])
+        self.assertIn("1 line of MEMORY.md does not load", self.hook("archive", "--apply")["systemMessage"])
         (memory / "lost.md").unlink()
         write(memory, {ARCHIVE: MARK})
         self.assertIsNone(self.hook("archive", "--apply"))
@@ -4017,11 +4113,11 @@ class Library(Case):
 
     def test_every_exported_name_and_field(self):
         fields = {
-            "Archived": "path listed beyond_before after changes details findings",
+            "Archived": "path listed beyond_before after changes details findings as_loaded",
             "Audit": "path project subagent has_index index_size counts notes buried named_past_cut findings "
-            "other_unit unread",
+            "other_unit unread lines_not_loaded",
             "Counts": "notes in_index via_file in_archive beyond no_route",
-            "Finding": "code file line message private",
+            "Finding": "code file line message private fact spots advice",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
             "Place": "path project findings discovered named",
@@ -4029,6 +4125,7 @@ class Library(Case):
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
             "Route": "steps via",
+            "Spot": "line text",
         }
         others = {"ReachError", "archive", "check", "find_folders", "main"}
         self.assertEqual(set(memory_reach.__all__), {*fields, *others})
@@ -4389,6 +4486,16 @@ class RealClient(Case):
         for environment, settings, loads in SWITCHES:
             with self.subTest(environment, settings=settings), mock.patch.dict(os.environ, environment):
                 self.settings(self.home, **settings)
+                self.assertEqual("n1.md" in self.prompt(self.project), loads)
+
+    def test_a_projects_settings_switch_memory_off_as_we_say(self):
+        for folder in self.memory_of(self.project), self.home / "moved":
+            write(folder, with_notes("n1.md"))
+        for users, projects, local, loads in PROJECT_SWITCHES:
+            with self.subTest(users=users, projects=projects, local=local):
+                self.settings(self.home, **users)
+                self.settings(self.project, **projects)
+                self.settings(self.project, "settings.local.json", **local)
                 self.assertEqual("n1.md" in self.prompt(self.project), loads)
 
     def test_the_users_env_block_moves_the_config_as_we_say(self):
