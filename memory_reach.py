@@ -62,7 +62,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Container, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
-from glob import glob
+from glob import escape, glob
 from io import BytesIO, TextIOWrapper
 from itertools import dropwhile, filterfalse, islice
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
@@ -143,7 +143,6 @@ State = Literal["planned", "unchanged", "confirmed", "failed"]
 Code = Literal[
     "no-project",
     "stranded",
-    "unmerged-index",
     "merge-conflict",
     "past-cut",
     "near-cut",
@@ -2677,10 +2676,6 @@ def dead_link_findings(folder: Folder, dead: list[Link]) -> Iterator[Finding]:
 # ======================================================================================
 
 
-# Where the command that brings a folder over leaves its index. `mv` adds memory/ if the subfolder exists already.
-BROUGHT_OVER_INDEX = re.compile(r"(?:from-[^/]*/(?:memory/)?)+(?i:MEMORY\.md)")
-
-
 def merge_conflict_line(index: bytes) -> int | None:
     """The line at which git's conflict markers start. Those in a closed fence are an example."""
     text = with_unix_newlines(decode(index))
@@ -2722,13 +2717,6 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     yield from folder.place.findings
     if folder.index is None and folder.notes:
         yield from stranded(f"there is no {INDEX}", missing_index_advice(folder.place.path))
-    for name in filter(BROUGHT_OVER_INDEX.fullmatch, folder.notes):
-        message = (
-            f"a subfolder that was brought over holds its old {INDEX}, which does not load; copy the lines that should "
-            "load into the index, with that subfolder before their links, and rename the old file to a free name, "
-            "such as old-index.md"
-        )
-        yield Finding("unmerged-index", name, None, message, private=True)
     if line := merge_conflict_line(folder.index or b""):
         advice = "Keep the lines that you want, and delete the markers."
         yield new_finding("merge-conflict", f"{INDEX} holds git's conflict markers", advice, Spot(line, "the first"))
@@ -3102,7 +3090,7 @@ def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> l
 
 
 MAX_SLUG = 200  # past this the client cuts a slug and adds a hash
-UNKNOWN_HASH = "HASH"
+MAX_BELOW_CUT = 2000  # directories to search for the one that has a hash
 
 
 class Project(NamedTuple):
@@ -3114,11 +3102,11 @@ class Project(NamedTuple):
 
 
 def path_in(file: str) -> str | None:
-    """Where one of git's one-line pointer files leads."""
+    """Where one of git's one-line pointer files leads. The client resolves no symlink on the way."""
     with suppress(*FAILURES, UnicodeError):
         data, _ = read_start(file, MAX_PATH)
         if line := os.fsdecode(data).removeprefix("gitdir:").strip():
-            return os.path.realpath(os.path.join(os.path.dirname(file), usable_path(line)))
+            return os.path.normpath(os.path.join(os.path.dirname(file), usable_path(line)))
     return None
 
 
@@ -3130,7 +3118,8 @@ def main_checkout(checkout: str) -> str:
         return checkout
     common = path_in(os.path.join(git_directory, "commondir"))
     way_back = path_in(os.path.join(git_directory, "gitdir"))
-    if common is None or way_back not in (dot_git, None):
+    is_a_copy = way_back is not None and os.path.realpath(way_back) != dot_git
+    if common is None or is_a_copy:
         return checkout
     if os.path.basename(common) == ".git":
         return os.path.dirname(common)
@@ -3160,6 +3149,23 @@ def slug_of(path: str) -> str:
     return re.sub("[^A-Za-z0-9]", "-", units)
 
 
+def folder_name_of(path: str) -> str:
+    """A project's name under projects/: its slug or, if that is long, the slug's start and a hash of the path."""
+    slug = slug_of(path)
+    if len(slug) <= MAX_SLUG:
+        return slug
+    data = path.encode("utf-16-be", "surrogatepass")
+    hashed = 0
+    for high, low in zip(data[::2], data[1::2]):
+        hashed = (31 * hashed + 256 * high + low) % 2**32
+    number = min(hashed, 2**32 - hashed)  # its absolute value, as a signed number
+    digits = ""
+    while number:
+        number, digit = divmod(number, 36)
+        digits = "0123456789abcdefghijklmnopqrstuvwxyz"[digit] + digits
+    return f"{slug[:MAX_SLUG]}-{digits or 0}"
+
+
 def unicode_forms(path: str) -> list[str]:
     """The forms that the client may make a slug of, the likelier first. On macOS it is reported to use NFC."""
     forms = [from_disk(path), nfc(from_disk(path))]
@@ -3187,17 +3193,21 @@ def names_by_slug(directory: str) -> dict[str, list[str]]:
     return names
 
 
-def directories_with(slug: str, names_in: Callable[[str], dict[str, list[str]]]) -> tuple[list[str], bool]:
-    """The directories that have this slug, and whether it is certain that these are the ones.
+class Namesakes(NamedTuple):
+    """The directories that a folder may be named after."""
 
-    Slugs collide, so one cannot be decoded. Walk down instead, into each directory whose own slug continues it.
-    """
+    directories: list[str]
+    is_certain: bool  # that there is no other
+
+
+def directories_with(slug: str, names_in: Callable[[str], dict[str, list[str]]]) -> Namesakes:
+    """Slugs collide, so one cannot be decoded. Walk down instead, into each directory whose own slug continues it."""
     start = re.match("(?P<drive>[A-Za-z]-)?-", slug)
     on_windows = sys.platform == "win32"
     if not start or (on_windows and slug.startswith("--")):  # no slug, or a share: we ask no other machine
-        return [], False
+        return Namesakes([], False)
     if on_windows != bool(start["drive"]):  # made on another kind of machine
-        return [], True
+        return Namesakes([], True)
     top = "/"
     if on_windows:
         top = slug[0].upper() + ":\\"
@@ -3224,7 +3234,23 @@ def directories_with(slug: str, names_in: Callable[[str], dict[str, list[str]]])
         if was_cut:
             fitting += [own for own in names if f"{own}-".startswith(rest)]
         pending += [(os.path.join(directory, name), rest[len(own) + 1 :]) for own in fitting for name in names[own]]
-    return sorted(found), certain and not (was_cut and found)  # a cut slug's project may lie anywhere below
+    if was_cut:
+        return directory_with_hash(slug, found, certain)
+    return Namesakes(sorted(found), certain)
+
+
+def directory_with_hash(slug: str, tops: list[str], is_certain: bool) -> Namesakes:
+    """A slug that was cut leads only as far as `tops`. Its project is one of them, or lies anywhere below."""
+    queue = list(tops)
+    for directory in islice(queue, MAX_BELOW_CUT):  # the queue grows meanwhile, so the nearest come first
+        if slug in [comparable(folder_name_of(form)) for form in unicode_forms(directory)]:
+            return Namesakes([directory], True)
+        try:
+            with os.scandir(directory) as entries:
+                queue += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+        except OSError:
+            is_certain = False
+    return Namesakes([], is_certain and len(queue) <= MAX_BELOW_CUT)
 
 
 # ======================================================================================
@@ -3394,88 +3420,8 @@ def is_move_distrusted(rules: Rules, file_name: str) -> bool:
 
 
 # ======================================================================================
-# The client's ways, part 4: which folder is whose
+# The client's ways, part 4: which folder a conversation uses
 # ======================================================================================
-
-
-DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
-PROJECT_MARKS = (".git", ".claude")
-ONE_FOLDER = "to have one folder, set autoMemoryDirectory in settings.local.json or, if that is done, merge the two"
-SHARING_ADVICE = (
-    "A folder that a container or another machine still uses should stay where it is: "
-    "share it, by setting autoMemoryDirectory to it in the project's .claude/settings.local.json. "
-    "The project's own notes then stop loading until they are brought there, so `check` it again."
-)
-NO_PROJECT = new_finding(
-    "no-project",
-    "no directory here matches this folder's name",
-    "Its project may have moved or live on another machine; "
-    "if it moved, `check THIS_FOLDER ITS_NEW_DIRECTORY` gives the command that brings these notes over; "
-    f"if it is gone for good, rename this folder from memory to .memory. {SHARING_ADVICE}",
-)
-
-
-def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
-    """The memory folder of the project around `start` (by default, here), or every one on the machine.
-
-    Empty folders are left out, so the list may be empty.
-    """
-    with as_reach_errors():
-        directory = working_directory()
-        if start:
-            directory = absolute(os.fspath(start))
-        if everywhere:
-            return sorted(Survey(directory).places.values())
-        place = Finder(directory).current(directory)
-        if holds_memory(place.path):
-            return [place]
-        return []
-
-
-def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
-    if not isinstance(folder, Place):
-        folder = Finder(working_directory()).named(absolute(os.fspath(folder)))
-    require_folder(folder.path, may_lack_index=folder.discovered)
-    return folder
-
-
-def require_folder(path: str, may_lack_index: bool) -> None:
-    """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
-    index = os.path.join(usable_path(path), INDEX)
-    if link := dangling_link(index):
-        target = os.readlink(link)
-        raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
-    found_type = file_type(path, follow_symlinks=True)
-    if found_type is None:
-        raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
-    if found_type != stat.S_IFDIR:
-        raise ReachError(f"this is a file; give the folder that holds {INDEX}")
-    if may_lack_index or file_type(index):
-        return
-    meant = "run `check --all` to find folders"
-    if holds_any(path, BACKUPS):
-        meant = missing_index_advice(path)
-    elif holds_any(path, f"memory/{INDEX}"):
-        meant = f"you may mean {path}/memory"
-    elif not looks_like_memory(path):
-        meant = f"if this is a project, its memory folder would be {Finder(working_directory()).current(path).path}"
-    raise ReachError(f"no {INDEX} here, so any notes in it are stranded until it has one; {meant}")
-
-
-def absolute(argument: str) -> str:
-    """A path as a person gave it, in full and without a final slash."""
-    try:
-        return os.path.abspath(os.path.expanduser(usable_path(argument)))
-    except FileNotFoundError as error:
-        raise ReachError(DELETED_DIRECTORY) from error
-
-
-def working_directory() -> str | None:
-    """None if it has been deleted, as a removed worktree is."""
-    try:
-        return os.getcwd()
-    except FileNotFoundError:
-        return None
 
 
 def holds_any(path: str, *names: str) -> bool:
@@ -3498,27 +3444,8 @@ def has_a_slug(folder: str) -> bool:
     return parent_name(os.path.dirname(folder)) == "projects"
 
 
-def looks_like_memory(path: str) -> bool:
-    """Whether a directory without an index is a memory folder that has lost it, and not a project's."""
-    if holds_any(path, ARCHIVE, BACKUPS):
-        return True
-    if holds_any(path, *PROJECT_MARKS):
-        return False
-    return os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
-
-
-def stands_for_its_memory(path: str) -> bool:
-    """Whether a directory can only mean its project's memory. A wrong guess could write to the wrong folder."""
-    if not os.path.isdir(path) or holds_any(path, INDEX) or looks_like_memory(path):
-        return False
-    project = locate_project(path)
-    if project.start == project.checkout or holds_any(path, ".claude"):
-        return True
-    return not any(is_markdown(name) or name == "memory" for name in os.listdir(path))
-
-
 def distinct(places: Iterable[Place]) -> dict[str, Place]:
-    """Each real folder by its identity, as its most telling mention has it."""
+    """Each real folder by its identity. Of its mentions, one that knows the project wins, then the fewest findings."""
     best = {}
     for key, mentions in group_by(lambda place: identity(place.path), places).items():
         place = min(mentions, key=lambda place: (place.project is None, len(place.findings)))
@@ -3535,17 +3462,16 @@ class Finder:
         self.projects = os.path.join(self.settings.config, "projects")
         self.unsearchable: list[str] = []
         self.used_from = cache(self._used_from)
-        self.survey = cache(partial(Survey, here))  # made once, and only if it is needed
+        self.survey = cache(partial(survey_machine, here))  # made once, and only if it is needed
+        self.count_notes = cache(count_notes)  # one folder may be guessed for many projects
 
     def _used_from(self, start: str) -> Place:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
         root = locate_project(start).root
         rules = self.settings.rules(start)
         if is_move_distrusted(rules, "settings.local.json") and holds_any(root, ".git"):
-            doubt = (
-                f"if git tracks this file, no memory loads, as it sets {MOVED} while {BLOCK_READS} is on; untrack it"
-            )
-            self.settings.warnings.append(Problem(rules[MOVED].file, doubt))
+            doubt = f"if git tracks this file, no memory loads, as it sets {MOVED} while {BLOCK_READS} is on"
+            self.settings.warnings.append(Problem(rules[MOVED].file, f"{doubt}; keep it out of git"))
         folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
         return Place(folder, root, switched_off(rules))
 
@@ -3562,68 +3488,29 @@ class Finder:
         roots = [root]
         if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
             roots += [path for path in upwards(os.path.abspath(start)) if os.path.realpath(path) == root]
-        slugs = [slug_of(form) for path in roots for form in unicode_forms(path)]
-        folders = [os.path.join(self.projects, slug, "memory") for slug in slugs]
-        if len(slugs[0]) > MAX_SLUG:
-            cut_slug = os.path.join(self.projects, slugs[0][:MAX_SLUG] + "-")
-            folders = [folder for folder in self.default_folders if folder.startswith(cut_slug)]
-            if len(folders) != 1:  # of two, we cannot tell which is this project's
-                folders = [os.path.join(cut_slug + UNKNOWN_HASH, "memory")]
+        names = [folder_name_of(form) for path in roots for form in unicode_forms(path)]
+        folders = [os.path.join(self.projects, name, "memory") for name in names]
         return next(filter(holds_memory, folders), folders[0])
 
-    def current(self, directory: str | None) -> Place:
+    def current(self, directory: str) -> Place:
         """A project's folder: the one used from this directory or, if that has no index, from its top."""
-        if directory is None:
-            raise ReachError(DELETED_DIRECTORY)
         project = locate_project(directory)
         places = [self.used_from(start) for start in (directory, project.checkout, project.root)]
         return next((place for place in places if holds_any(place.path, INDEX)), places[0])
 
-    def named(self, path: str) -> Place:
-        """The folder that a person means by an absolute path: that folder, an index's, or a project's."""
-        if os.path.basename(path) == INDEX and not os.path.isdir(path):
-            path = os.path.dirname(path)
-        elif holds_any(path, INDEX):
-            self._require_one_meaning(path)
-        else:
-            with suppress(*FAILURES):  # the trouble comes up again, as this one folder's, when it is read
-                if stands_for_its_memory(path):
-                    place = self.current(path)
-                    if holds_memory(place.path):
-                        return place
-        if has_a_slug(path) and (surveyed := self.survey().places.get(identity(path))):
-            return surveyed._replace(path=path, discovered=False, named=True)
-        return Place(path, named=True)
-
-    def _require_one_meaning(self, path: str) -> None:
-        """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
-        project = locate_project(path)
-        is_marked = holds_any(path, *PROJECT_MARKS)
-        shares_any_memory = project.start != project.checkout or self.settings.rules(path)[MOVED].value
-        if shares_any_memory and not is_marked:
-            return
-        memory = self.current(path).path
-        if is_marked and not holds_memory(memory):  # it may have been left behind
-            strays = strays_of(self, path, sparing=True)
-            memory = next((stray.path for stray in strays if stray.guessed_from != SAME_PARENT), memory)
-        if holds_memory(memory) and not same_place(memory, path) and identity(path) not in self.survey().places:
-            choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
-            raise ReachError(f"this project has a {INDEX} of its own; {choice}")
-
-    def argument_for(self, place: Place) -> str:
-        """What to type for a folder: its project or itself if that leads there, else its index, which always does."""
-        for argument in place.project, place.path:
-            with suppress(*FAILURES):
-                if argument and same_place(self.named(argument).path, place.path):
-                    return argument
-        return os.path.join(place.path, INDEX)
+    def is_first_conversation(self, start: str) -> bool:
+        """Whether none has left a transcript yet. Those go by the directory of the start, not by its project."""
+        named = self._folder_by_name(locate_project(start).root, self.settings.rules(start))
+        folder = named or self._folder_by_slug(os.path.realpath(start), start)
+        return not glob(os.path.join(escape(os.path.dirname(folder)), "*.jsonl"))
 
     def split_memory(self, directory: str) -> Iterator[Problem]:
         """A warning, if it depends on where a conversation starts which of a project's notes it gets."""
         own, *others = (self.used_from(start).path for start in possible_starts(directory))
+        advice = f"to have one folder, set {MOVED} in settings.local.json or, if that is done, merge the two"
         for other in others:
             if not same_place(other, own) and holds_memory(other):
-                yield Problem(own, f"conversations that start elsewhere in this project use {other}; {ONE_FOLDER}")
+                yield Problem(own, f"conversations that start elsewhere in this project use {other}; {advice}")
 
     @cached_property
     def default_folders(self) -> dict[str, str]:
@@ -3649,129 +3536,536 @@ class Finder:
 
 
 # ======================================================================================
-# The client's ways, part 5: the survey of the machine, and memory that a project left behind
+# The client's ways, part 5: every folder on the machine
 # ======================================================================================
 
 
+PAIRING_ADVICE = "run `check THIS_FOLDER THE_PROJECT`, which says how to copy the notes there"
+NO_PROJECT = new_finding(
+    "no-project",
+    "the directory that this folder is named after is not on this machine",
+    "If its project is on another machine or in a container, it loads there: leave it. "
+    f"If the project was renamed or moved, {PAIRING_ADVICE}. "
+    "If it is gone for good, rename this folder from memory to .memory.",
+)
+
+
 class Stray(NamedTuple):
-    """A folder that no project uses, and the folder where its notes belong or may belong."""
+    """A folder that a project has left behind or may have, and the folder that is used in its place."""
 
     path: str
     destination: str
-    project: str
-    is_paired: bool = False  # by the person, and nothing else says that the two belong together
-    guessed_from: str | None = None  # how its name is like the project's
+    project: str | None  # None if every project uses the destination
+    guessed_from: str | None = None  # the clue, if this is a guess
     notes: int = 0  # this and the time of its last write help to judge a guess
     written: float = 0
 
 
-class Survey:
-    """Every memory folder on the machine that is not empty, and which of them no project uses."""
+class Orphan(NamedTuple):
+    """A folder whose project is not on this machine, and whose destination is not known."""
 
-    def __init__(self, here: str | None) -> None:
-        self.finder = Finder(here)  # of its own, so that a run on one project is not warned of another's settings
-        self.strays: dict[str, Stray] = {}  # by identity, the unused folders whose destination is known
-        names_in = cache(names_by_slug)  # most slugs start alike
-        owners = {folder: directories_with(slug, names_in) for folder, slug in self.finder.default_folders.items()}
-        places = [*self._subagents(self.finder.settings.config, None), *self._used_in(here or OUTSIDE_PROJECTS)]
-        for matches, _ in owners.values():
-            for directory in matches:
-                places += self._used_in(directory)
-        in_use = distinct(places)
-        indexes = {identity(os.path.join(place.path, INDEX)) for place in places}
-        for folder, (matches, certain) in owners.items():
-            if identity(folder) in in_use or not holds_memory(folder):
-                continue
-            if identity(os.path.join(folder, INDEX)) in indexes:  # a link to it loads, so a move would do harm
-                places.append(Place(folder))
-            else:
-                places.append(self._record_unused(folder, matches, certain))
-        places += map(Place, self.finder.unsearchable)  # reading them will say what is wrong
-        self.places = distinct(place._replace(discovered=True) for place in places if holds_memory(place.path))
-
-    def _used_in(self, directory: str) -> Iterable[Place]:
-        """The folders that conversations and subagents use, wherever in this project they start."""
-        shared = self.finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value
-        places: dict[str, Place] = {}
-        for start in possible_starts(directory):
-            used = self.finder.used_from(start)
-            if used.path == shared:  # by every project, so it is no single one's
-                used = used._replace(project=None)
-            for place in (used, *self._subagents(os.path.join(start, ".claude"), start)):
-                places.setdefault(place.path, place)  # as `check` in this directory would see it
-        return places.values()
-
-    def _subagents(self, claude_directory: str, project: str | None) -> Iterator[Place]:
-        for scope in AGENT_SCOPES:
-            for path in self.finder.paths_in(os.path.join(claude_directory, scope)):
-                rules = self.finder.settings.rules(project or OUTSIDE_PROJECTS)
-                yield Place(path, project, switched_off(rules, subagent=True))
-
-    def _record_unused(self, folder: str, matches: list[str], certain: bool) -> Place:
-        """Why no project uses a folder, and where it belongs if that is known. In doubt, there is no finding."""
-        project = next(iter(matches), None)
-        start = project or OUTSIDE_PROJECTS
-        used = self.finder.used_from(start)
-        moved = self.finder.settings.rules(start)[MOVED]
-        findings: tuple[Finding, ...] = ()
-        if certain and not project and re.fullmatch(r"[-\w]+", from_disk(parent_name(folder))):  # or else it is no slug
-            findings = (NO_PROJECT,)
-        if (project and certain) or (moved.value and not project):
-            cause = f"conversations in {project} use"
-            if moved.value:
-                cause = f"{moved.file} points the client at"
-            findings += stranded(
-                f"{cause} {used.path} instead", "`check` gives the command that brings the notes there."
-            )
-            self.strays[identity(folder)] = Stray(folder, used.path, str(used.project))
-        return Place(folder, project, findings or used.findings)
+    path: str
+    slug: str
+    written: float  # when its index last was
 
 
-SAME_NAME = "its slug ends like this project's name"
-SAME_PARENT = "its slug starts like this project's parent directory"
+class Survey(NamedTuple):
+    """The memory folders on the machine. Each table is keyed by a folder's identity."""
+
+    places: dict[str, Place]  # all that are not empty
+    in_use: dict[str, Place]  # by some conversation or subagent
+    strays: dict[str, Stray]  # the unused ones whose destination is known
+    orphans: list[Orphan]
+    warnings: list[Problem]  # about any project's settings
+
+
+def survey_machine(here: str | None) -> Survey:
+    finder = Finder(here)  # of its own, so that a run on one project is not warned of another's settings
+    names_in = cache(names_by_slug)  # most slugs start alike
+    namesakes = {folder: directories_with(slug, names_in) for folder, slug in finder.default_folders.items()}
+
+    # First, all that some conversation or subagent loads.
+    used = [*subagents_in(finder, finder.settings.config, None), *used_in(finder, here or OUTSIDE_PROJECTS)]
+    for directories, _ in namesakes.values():
+        for directory in directories:
+            used += used_in(finder, directory)
+    in_use = distinct(used)
+    loaded_indexes = {identity(os.path.join(place.path, INDEX)) for place in used}
+
+    # Then each default folder, by what it is named after.
+    places = dict(in_use)
+    strays = {}
+    orphans = []
+    for folder, found in namesakes.items():
+        key = identity(folder)
+        if key in places:
+            if has_several_projects(finder, folder, found.directories):
+                places[key] = places[key]._replace(project=None)
+        elif identity(os.path.join(folder, INDEX)) in loaded_indexes:  # through a link to that file
+            places[key] = Place(folder)
+        elif holds_memory(folder):
+            places[key], stray = judge_unused(finder, folder, found)
+            if stray:
+                strays[key] = stray
+            elif NO_PROJECT in places[key].findings:
+                orphans.append(Orphan(folder, finder.default_folders[folder], last_written(folder)))
+
+    everything = [*places.values(), *map(Place, finder.unsearchable)]  # reading those will say what is wrong
+    not_empty = [place._replace(discovered=True) for place in everything if holds_memory(place.path)]
+    return Survey(distinct(not_empty), in_use, strays, orphans, finder.settings.warnings)
+
+
+def used_in(finder: Finder, directory: str) -> Iterable[Place]:
+    """The folders that conversations and subagents use, wherever in this project they start."""
+    shared = finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value
+    places: dict[str, Place] = {}
+    for start in possible_starts(directory):
+        used = finder.used_from(start)
+        if used.path == shared:  # by every project, so it is no single one's
+            used = used._replace(project=None)
+        for place in (used, *subagents_in(finder, os.path.join(start, ".claude"), start)):
+            places.setdefault(place.path, place)  # as `check` in this directory would see it
+    return places.values()
+
+
+def subagents_in(finder: Finder, claude_directory: str, project: str | None) -> Iterator[Place]:
+    for scope in AGENT_SCOPES:
+        for path in finder.paths_in(os.path.join(claude_directory, scope)):
+            rules = finder.settings.rules(project or OUTSIDE_PROJECTS)
+            yield Place(path, project, switched_off(rules, subagent=True))
+
+
+def has_several_projects(finder: Finder, folder: str, namesakes: list[str]) -> bool:
+    """Whether slugs collide, as those of a/b and a-b do, so that two projects use one folder."""
+    return len({place.project for place in map(finder.used_from, namesakes) if place.path == folder}) > 1
+
+
+def judge_unused(finder: Finder, folder: str, namesakes: Namesakes) -> tuple[Place, Stray | None]:
+    """Why no project uses a folder, and where it belongs if that is known. In doubt, there is no finding."""
+    if not namesakes.directories:
+        return judge_without_project(finder, folder, namesakes.is_certain)
+    start = namesakes.directories[0]
+    used = finder.used_from(start)
+    if not namesakes.is_certain:
+        return Place(folder, None, used.findings), None
+    if any(finder.used_from(other).path != used.path for other in namesakes.directories):
+        cause = f"conversations in {' and in '.join(namesakes.directories)} use other folders"
+        return Place(folder, None, stranded(cause, f"For the project whose notes these are, {PAIRING_ADVICE}.")), None
+    return Place(folder, start, stranded_by_move(finder, start)), Stray(folder, used.path, used.project)
+
+
+def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> tuple[Place, Stray | None]:
+    findings: tuple[Finding, ...] = ()
+    is_a_slug = re.fullmatch(r"[-\w]+", from_disk(parent_name(folder)))
+    if is_certain and is_a_slug:
+        findings = (NO_PROJECT,)
+    used = finder.used_from(OUTSIDE_PROJECTS)
+    if not finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value:
+        return Place(folder, None, findings or used.findings), None
+    findings += stranded_by_move(finder, OUTSIDE_PROJECTS)
+    return Place(folder, None, findings), Stray(folder, used.path, None)
+
+
+def stranded_by_move(finder: Finder, start: str) -> tuple[Finding, ...]:
+    cause = f"conversations in {start} use"
+    if (moved := finder.settings.rules(start)[MOVED]).value:
+        cause = f"{moved.file} has Claude Code use"
+    advice = "Copy them there. `check` on this folder gives the steps."
+    return stranded(f"{cause} {finder.used_from(start).path} instead", advice)
+
+
+def last_written(folder: str) -> float:
+    """When the index was or, without one, the folder itself. What cannot be looked at counts as oldest."""
+    for path in os.path.join(folder, INDEX), folder:
+        with suppress(OSError):
+            return os.stat(path).st_mtime
+    return 0
+
+
+def other_profiles(settings: Settings) -> list[str]:
+    """The directories, such as ~/.claude-work, in which the client keeps notes under another CLAUDE_CONFIG_DIR."""
+    searched = {identity(os.path.join(config, "projects")) for config in settings.configs}
+    profiles = {}
+    for parent in os.path.expanduser("~"), os.path.dirname(settings.config):
+        for profile in sorted(glob(os.path.join(escape(parent), ".claude*"))):
+            projects = os.path.join(profile, "projects")
+            if identity(projects) not in searched and glob(os.path.join(escape(projects), "*", "memory", "*.md")):
+                profiles[identity(projects)] = profile
+    return list(profiles.values())
+
+
+# ======================================================================================
+# Memory that a project left behind, part 1: which folders those are
+# ======================================================================================
+
+
+SAME_NAME = "its name ends like this one's"
+SAME_PARENT = "it lay beside this one"
 CLUES = (None, SAME_NAME, SAME_PARENT)  # the surest first
 
 
-def predates(root: str, moment: float) -> bool:
-    """Whether a project's top level holds something older, as it does if the project was only renamed since."""
-    return any(os.lstat(os.path.join(root, name)).st_mtime < moment for name in os.listdir(root))
+def strays_of(finder: Finder, directory: str) -> list[Stray]:
+    """The folders that a project is known to have left behind, and then those that it may have."""
+    root = locate_project(directory).root
+    known = [stray for stray in finder.survey().strays.values() if stray.project == root]
+    return [*known, *guesses_for(finder, directory)]
 
 
-def strays_of(finder: Finder, directory: str, sparing: bool) -> Iterator[Stray]:
-    """The folders that a project is known to have left behind, or may have.
+def strays_for_hook(finder: Finder, start: str) -> list[Stray]:
+    """A hook runs at every start. So it guesses only once, and after that surveys only if a name gives it cause."""
+    if finder.is_first_conversation(start):
+        return strays_of(finder, start)
+    project = locate_project(start)
+    own_slugs = every_slug_of(project.checkout) + every_slug_of(project.root)
+    own_starts = tuple(slug[:MAX_SLUG] for slug in own_slugs)
+    related = {folder for folder, slug in finder.default_folders.items() if slug.startswith(own_starts)}
+    if related <= {finder.current(start).path}:
+        return []
+    return [stray for stray in strays_of(finder, start) if not stray.guessed_from]
 
-    With `sparing`, as in a hook, it guesses less, and surveys the machine only if some slug is like the project's.
-    """
+
+def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
+    """The folders without a project that had this one's name, or lay beside it until it got its own notes."""
+    root = locate_project(directory).root
+    if same_place(root, os.path.expanduser("~")):
+        return
     own = finder.current(directory).path
-    has_memory = holds_memory(own)
-    _, checkout, root = locate_project(directory)
     parent, name = os.path.split(root)
-    own_slugs = every_slug_of(checkout) + every_slug_of(root)
     name_slugs = tuple(slug for slug in every_slug_of(os.sep + name) if slug.strip("-"))
-    parent_slugs = every_slug_of(os.path.join(parent, ""))
-    for folder, slug in finder.default_folders.items():
-        clue = None
-        if slug.endswith(name_slugs) and not (sparing and has_memory):
+    parent_slugs = tuple(slug[:MAX_SLUG] for slug in every_slug_of(os.path.join(parent, "")))
+    rename_window = cache(partial(possible_rename_times, root, own))
+    for orphan in finder.survey().orphans:
+        if orphan.slug.endswith(name_slugs):
             clue = SAME_NAME
-        elif slug.startswith(parent_slugs) and not has_memory:
+        elif orphan.slug.startswith(parent_slugs) and rename_window().holds(orphan.written):
             clue = SAME_PARENT
-        is_related = clue or slug.startswith(own_slugs)
-        if (sparing and not is_related) or same_place(folder, own):  # so most hooks need no survey
+        else:
             continue
-        key = identity(folder)
-        place = finder.survey().places.get(key)
-        known = finder.survey().strays.get(key)
-        if known and known.project == root:
-            yield known
-        elif clue and place and NO_PROJECT in place.findings:
-            dated = os.path.join(folder, INDEX)
-            if not os.path.exists(dated):
-                dated = folder
-            with suppress(*FAILURES):
-                written = os.stat(dated).st_mtime
-                notes = len(list_folder(folder, set()))
-                if notes and (clue == SAME_NAME or not sparing or predates(root, written)):
-                    yield Stray(folder, own, root, False, clue, notes, written)
+        if notes := finder.count_notes(orphan.path):
+            yield Stray(orphan.path, own, root, clue, notes, orphan.written)
+
+
+class Period(NamedTuple):
+    start: float
+    end: float
+
+    def holds(self, moment: float) -> bool:
+        return self.start < moment <= self.end
+
+
+def possible_rename_times(root: str, own_folder: str) -> Period:
+    """From the oldest thing at a project's top level to the oldest note in its present folder."""
+    top_level = glob(os.path.join(escape(root), "*")) + glob(os.path.join(escape(root), ".*"))
+    own_notes = [os.path.join(own_folder, to_disk(name)) for name in readable_notes(own_folder)]
+    return Period(oldest_time(top_level), oldest_time(own_notes))
+
+
+def oldest_time(paths: Iterable[str]) -> float:
+    times = []
+    for path in paths:
+        with suppress(OSError):  # such as a lock file, which has gone since it was listed
+            times.append(os.lstat(path).st_mtime)
+    return min(times, default=float("inf"))
+
+
+def readable_notes(folder: str) -> list[str]:
+    """For a guess, a folder that cannot be listed has no notes."""
+    try:
+        return list_folder(folder, set())
+    except FAILURES:
+        return []
+
+
+def count_notes(folder: str) -> int:
+    return len(readable_notes(folder))
+
+
+# ======================================================================================
+# Memory that a project left behind, part 2: how far it has been copied
+# ======================================================================================
+
+
+# We cannot know that no container, worktree or synced machine uses a folder. So its notes are copied and never
+# moved, and only the last step, which is the person's to judge, takes the old folder out of use.
+
+
+class Retirement(NamedTuple):
+    """The name that would take a folder out of use, and what on this machine speaks against that."""
+
+    path: str
+    new_path: str
+    used_by: str | None
+    linked_from: str | None
+
+
+class Handover(NamedTuple):
+    """What is left to do before a stray's notes are all in its destination."""
+
+    stray: Stray
+    missing: list[str]  # the files that the destination lacks
+    differing: list[str]  # those of one name, where the old one has a line that the new one lacks
+    retirement: Retirement | None  # once nothing is missing, and only for a folder that the client made
+
+
+def handover_of(finder: Finder, stray: Stray) -> Handover:
+    unread: set[Problem] = set()
+    names = list_folder(stray.path, unread)
+    if unread:
+        raise ReachError("a subfolder cannot be read, so its notes cannot be copied; run again once it can be")
+    if holds_any(stray.path, INDEX):
+        names.insert(0, INDEX)
+    if not is_ours(read_file(os.path.join(stray.path, ARCHIVE)) or MARK.encode()):
+        names.append(ARCHIVE)
+
+    missing = [name for name in names if not holds_any(stray.destination, to_disk(name))]
+    if missing:
+        return Handover(stray, missing, [], None)
+    differing = [name for name in names if not lines_of(stray.path, name) <= lines_of(stray.destination, name)]
+    retirement = None
+    if has_a_slug(stray.path):
+        retirement = retirement_of(finder, stray.path)
+    return Handover(stray, [], differing, retirement)
+
+
+def lines_of(folder: str, name: str) -> set[bytes]:
+    """A file's lines, less our pointer and blank ones."""
+    data = as_utf8(read_file(os.path.join(folder, to_disk(name))) or b"").removeprefix(BOM.encode())
+    lines = {line.rstrip() for line in data.splitlines()}
+    return lines - {b"", POINTER.encode()}
+
+
+def retirement_of(finder: Finder, folder: str) -> Retirement:
+    parent = os.path.dirname(folder)
+    name = ".memory"
+    number = 1
+    while holds_any(parent, name):
+        number += 1
+        name = f".memory-{number}"
+    used_by = None
+    if user := finder.survey().in_use.get(identity(folder)):
+        used_by = user.project or "every project"
+    return Retirement(folder, os.path.join(parent, name), used_by, link_into(finder, folder))
+
+
+def link_into(finder: Finder, folder: str) -> str | None:
+    """Another memory folder, or a file in one, that is a symlink into this folder."""
+    real_folder = os.path.realpath(folder)
+    for other in sorted({*finder.default_folders, *map(os.fspath, finder.survey().places.values())}):
+        if same_place(os.path.dirname(other), os.path.dirname(folder)):
+            continue
+        paths = [other]
+        for directory, subdirectories, files in os.walk(other):
+            paths += [os.path.join(directory, name) for name in subdirectories + files]
+        for link in filter(os.path.islink, paths):
+            if lies_in(os.path.realpath(link), real_folder):
+                return link
+    return None
+
+
+# ======================================================================================
+# What a person means by a path
+# ======================================================================================
+
+
+DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
+PROJECT_MARKS = (".git", ".claude")
+
+# A directory with an index is a memory folder, unless it is a project that has a MEMORY.md of its own.
+Kind = Literal["memory", "project", "index and marks", "index alone", "unclear"]
+
+
+class Meaning(NamedTuple):
+    """What an argument stands for: a memory folder, or else a refusal."""
+
+    path: str
+    kind: Kind
+    place: Place | None
+    refusal: str = ""
+
+
+def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
+    """The memory folder of the project around `start` (by default, here), or every one on the machine.
+
+    Empty folders are left out, so the list may be empty.
+    """
+    with as_reach_errors():
+        directory = working_directory()
+        if start:
+            directory = absolute(os.fspath(start))
+        if everywhere:
+            return sorted(survey_machine(directory).places.values())
+        if directory is None:
+            raise ReachError(DELETED_DIRECTORY)
+        place = Finder(directory).current(directory)
+        if holds_memory(place.path):
+            return [place]
+        return []
+
+
+def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
+    if not isinstance(folder, Place):
+        meaning = meaning_of(Finder(working_directory()), absolute(os.fspath(folder)))
+        if meaning.place is None:
+            raise ReachError(meaning.refusal)
+        folder = meaning.place
+    require_folder(folder.path, may_lack_index=folder.discovered)
+    return folder
+
+
+def absolute(argument: str) -> str:
+    """A path as a person gave it, in full and without a final slash."""
+    try:
+        return os.path.abspath(os.path.expanduser(usable_path(argument)))
+    except FileNotFoundError as error:
+        raise ReachError(DELETED_DIRECTORY) from error
+
+
+def working_directory() -> str | None:
+    """None if it has been deleted, as a removed worktree is."""
+    try:
+        return os.getcwd()
+    except FileNotFoundError:
+        return None
+
+
+def kind_of(path: str) -> Kind:
+    """What a directory looks like, by its own contents. A wrong guess could write to the wrong folder."""
+    is_marked = holds_any(path, *PROJECT_MARKS)
+    if holds_any(path, INDEX):
+        if is_marked:
+            return "index and marks"
+        return "index alone"
+    if holds_any(path, ARCHIVE, BACKUPS):
+        return "memory"
+    if is_marked:
+        return "project"
+    if os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES:
+        return "memory"
+    try:
+        names = os.listdir(path)
+    except OSError:  # the trouble comes up again, as this one folder's, when it is read
+        return "unclear"
+    if is_top_of_project(path) or not any(is_markdown(name) or name == "memory" for name in names):
+        return "project"
+    return "unclear"
+
+
+def is_top_of_project(path: str) -> bool:
+    """True of a git checkout's top, and of any directory outside git."""
+    project = locate_project(path)
+    return project.start == project.checkout
+
+
+def meaning_of(finder: Finder, path: str) -> Meaning:
+    """What a person means by an absolute path: that folder, an index's folder, or a project's."""
+    if os.path.basename(path) == INDEX and not os.path.isdir(path):
+        return Meaning(path, "memory", named_place(finder, os.path.dirname(path)))
+    kind = kind_of(path)
+    if kind == "project":
+        return meaning_of_project(finder, path)
+    if kind in ("index and marks", "index alone") and (memory := memory_elsewhere(finder, path, kind)):
+        choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
+        return Meaning(path, kind, None, f"this project has a {INDEX} of its own; {choice}")
+    return Meaning(path, kind, named_place(finder, path))
+
+
+def named_place(finder: Finder, path: str) -> Place:
+    if has_a_slug(path) and (surveyed := finder.survey().places.get(identity(path))):
+        return surveyed._replace(path=path, discovered=False, named=True)
+    return Place(path, named=True)
+
+
+def meaning_of_project(finder: Finder, directory: str) -> Meaning:
+    place = finder.current(directory)
+    if holds_memory(place.path):
+        return Meaning(directory, "project", place)
+    refusal = f"{directory} has no memory yet: Claude Code would keep it in {place.path}"
+    if holds_any(directory, f"memory/{INDEX}"):
+        refusal = f"{directory} is no memory folder; you may mean {os.path.join(directory, 'memory')}"
+    elif outer := project_around(finder, directory):
+        refusal += f". It lies inside {outer}, which has memory; give that instead"
+    return Meaning(directory, "project", None, refusal)
+
+
+def meaning_of_here(finder: Finder) -> Meaning:
+    if finder.here is None:
+        return Meaning("", "unclear", None, DELETED_DIRECTORY)
+    return meaning_of_project(finder, finder.here)
+
+
+def project_around(finder: Finder, directory: str) -> str | None:
+    """The nearest directory above this one, short of the home directory, that has memory."""
+    for outer in upwards(os.path.dirname(directory)):
+        if same_place(outer, os.path.expanduser("~")):
+            break
+        place = finder.used_from(outer)
+        if holds_any(place.path, INDEX):
+            return place.project
+    return None
+
+
+def memory_elsewhere(finder: Finder, path: str, kind: Kind) -> str | None:
+    """If a directory with a MEMORY.md may be a project, the folder that looks like its memory.
+
+    Many projects have a MEMORY.md of their own. To take one for an index would write into a repository.
+    """
+    is_marked = kind == "index and marks"
+    would_have_own_memory = is_top_of_project(path) and not finder.settings.rules(path)[MOVED].value
+    if not (is_marked or would_have_own_memory):
+        return None
+    folders = [finder.current(path).path]
+    if is_marked or holds_more_than_notes(path):
+        folders += [stray.path for stray in strays_of(finder, path)]
+    memory = next(filter(holds_memory, folders), None)
+    if memory is None or identity(path) in finder.survey().places:  # a folder that the client uses is never in doubt
+        return None
+    return memory
+
+
+def holds_more_than_notes(path: str) -> bool:
+    return any(os.path.isfile(other) and not is_markdown(other) for other in glob(os.path.join(escape(path), "*")))
+
+
+def require_folder(path: str, may_lack_index: bool) -> None:
+    """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
+    index = os.path.join(usable_path(path), INDEX)
+    if link := dangling_link(index):
+        target = os.readlink(link)
+        raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
+    found_type = file_type(path, follow_symlinks=True)
+    if found_type is None:
+        raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
+    if found_type != stat.S_IFDIR:
+        raise ReachError(f"this is a file; give the folder that holds {INDEX}")
+    if may_lack_index or file_type(index):
+        return
+    if holds_any(path, f"memory/{INDEX}"):
+        raise ReachError(f"there is no {INDEX} here; you may mean {os.path.join(path, 'memory')}")
+    if kind_of(path) == "unclear":
+        outer = locate_project(path).checkout
+        raise ReachError(f"there is no {INDEX} here. It lies inside the project {outer}; give that instead")
+    raise ReachError(f"there is no {INDEX} here, so nothing loads its notes. {missing_index_advice(path)}")
+
+
+def argument_for(finder: Finder, place: Place) -> str:
+    """What to type for a folder: its project or itself if that leads there, else its index, which always does."""
+    for argument in filter(None, [place.project, place.path]):
+        meant = meaning_of(finder, argument).place
+        if meant and same_place(meant.path, place.path):
+            return argument
+    return os.path.join(place.path, INDEX)
+
+
+def pair_of(finder: Finder, old: Meaning, new: Meaning) -> Stray | None:
+    """What `check OLD_FOLDER PROJECT` says, if these two arguments are a memory folder and a project."""
+    if old.place is None or not old.place.named or parent_name(old.place.path) in AGENT_SCOPES:
+        return None
+    may_be_project = new.kind == "index and marks" and identity(new.path) not in finder.survey().places
+    is_project = new.kind == "project" or new.place is None or (may_be_project and NO_PROJECT in old.place.findings)
+    destination = finder.current(new.path).path
+    if not is_project or not holds_memory(old.place.path) or same_place(old.place.path, destination):
+        return None
+    return Stray(old.place.path, destination, new.path)
 
 
 # ======================================================================================
@@ -4091,6 +4385,11 @@ class Run(NamedTuple):
     warnings: Sequence[Problem] = ()
     strays: Sequence[Stray] = ()
     drifts: Sequence[Drift] = ()
+    handovers: Sequence[Handover] = ()  # for the strays that are no guess, unless every folder was asked for
+    pair: Stray | None = None  # if the arguments were OLD_FOLDER PROJECT
+    retirement: Retirement | None = None  # if the one folder asked for has no project
+    searched: Sequence[str] = ()  # under --all, the client's directories,
+    profiles: Sequence[str] = ()  # and the others beside them
 
     @property
     def audits(self) -> list[Audit]:
@@ -4237,36 +4536,21 @@ def archive_command(options: Options, run: Run, folders: Iterable[str], *flags: 
     return command_on(options, "archive", *(run.arguments[folder] for folder in folders), *flags)
 
 
-def holds_symlink(folder: str) -> bool:
-    """Whether a folder is a symlink, lies in one or holds one. A move would break a relative one, or part its users."""
-    paths = [os.path.dirname(folder), folder]
-    for directory, subdirectories, files in os.walk(folder):
-        paths += [os.path.join(directory, name) for name in subdirectories + files]
-    return any(map(os.path.islink, paths))
-
-
-def move_command(old: str, new: str, subfolder: str) -> str:
-    """The old folder becomes the new one if that holds no memory, or else a subfolder of it.
-
-    The command looks again when it runs and replaces no file, so it loses nothing, even if it is run late or twice.
-    """
+def copy_command(old: str, new: str) -> str:
+    """It overwrites nothing, follows links and leaves dot-files, so it is safe even if it is run late or twice."""
     if sys.platform == "win32":  # cmd and PowerShell share no such command
-        old, new, subfolder = map(python_literal, [old, new, subfolder])
         return python_command(
-            f"import glob, os, shutil; old = {old}; new = {new}; names = set(os.listdir(old)); "
-            "os.makedirs(new, exist_ok=True); has_memory = glob.glob(glob.escape(new) + '/**/*.md', recursive=True); "
-            "has_memory or [shutil.move(old + '/' + name, new) for name in names.difference(os.listdir(new))]; "
-            f"shutil.move(old, {subfolder}) if os.listdir(old) else os.rmdir(old)"
+            f"import os, shutil; shutil.copytree({python_literal(old)}, {python_literal(new)}, dirs_exist_ok=True, "
+            "ignore=shutil.ignore_patterns('.*'), "
+            "copy_function=lambda old, new: os.path.lexists(new) or shutil.copy2(old, new))"
         )
-    has_other_files = not holds_memory(new) and os.path.isdir(new) and os.listdir(new)  # such as .DS_Store, or .git
-    old, new, subfolder = map(quoted, [old, new, subfolder])
-    take_its_place = f"rmdir {new} 2>/dev/null && mv {old} {new}"
-    if has_other_files:
-        take_its_place = (
-            f"! find {new} -mindepth 1 -name '.*' -prune -o -iname '*.md' -print | grep -q . && "
-            f"find {old} -mindepth 1 -maxdepth 1 -exec mv -n '{{}}' {new} ';' && rmdir {old} 2>/dev/null"
-        )
-    return f"mkdir -p {new} && {take_its_place} || mv {old} {subfolder}"
+    return f"mkdir -p {quoted(new)} && cp -RLnp {quoted(old)}/* {quoted(new)}"
+
+
+def rename_command(old: str, new: str) -> str:
+    if sys.platform == "win32":
+        return python_command(f"import os; os.rename({python_literal(old)}, {python_literal(new)})")
+    return f"mv {quoted(old)} {quoted(new)}"
 
 
 def python_literal(path: str) -> str:
@@ -4436,7 +4720,6 @@ def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> Non
 TROUBLE_BY_CODE = {
     "no-project": "project not found",
     "stranded": "never loaded",
-    "unmerged-index": "old index",
     "merge-conflict": "merge conflict",
     "past-cut": "index too long",
     "unindexed": "notes not indexed",  # no finding, but the usual cause of buried notes
@@ -4510,39 +4793,51 @@ def stray_text(stray: Stray) -> str:
         day = time.strftime("%Y-%m-%d", time.localtime(max(stray.written, 0)))
         folder = f"{stray.path} ({counted(stray.notes, 'note')}, last written {day})"
         return f"{folder} may be this project's old folder. That is a guess: {stray.guessed_from}."
-    if stray.is_paired:
-        return f"If {stray.path} is that project's old folder, it belongs in {stray.destination}."
     return f"Nothing loads the memory in {stray.path}. It belongs in {stray.destination}."
 
 
-def print_way_over(out: Screen, stray: Stray) -> None:
-    destination = os.path.realpath(stray.destination)
-    subfolder = os.path.join(destination, "from-" + parent_name(stray.path)[-40:].lstrip("-"))
-    if holds_symlink(stray.path):
-        out.prose(
-            "It is or holds a symlink, which a move could break. Follow each link, and copy all that it holds to "
-            f"{destination} if that has no .md file by then, or else to {subfolder}. Replace no file. "
-            "Then rename it from memory to .memory, and `check` again."
-        )
+def print_retirement(out: Screen, retirement: Retirement, opening: str) -> None:
+    if retirement.used_by:
+        out.prose(f"The old folder stays where it is, as {retirement.used_by} uses it.")
+    elif retirement.linked_from:
+        link = retirement.linked_from
+        out.prose(f"The old folder stays for now, as {link} links into it. Point that link at a copy, and check again.")
     else:
-        command = move_command(stray.path, destination, subfolder)
-        out.step("To bring the notes over, run this, and then `check` again:", command)
+        advice = f"{opening}, retire the old folder, unless another machine or a container uses it:"
+        out.step(advice, rename_command(retirement.path, retirement.new_path))
 
 
-def print_strays(out: Screen, strays: Sequence[Stray]) -> None:
+def print_handover(out: Screen, options: Options, handover: Handover) -> None:
+    stray = handover.stray
+    target = stray.project or stray.destination
+    if handover.missing:
+        advice = f"To copy the notes to {target} (this overwrites nothing), run this, and then check again:"
+        out.step(advice, copy_command(stray.path, stray.destination))
+        return
+    if handover.differing:
+        out.prose(f"The notes are copied, but these differ: {', '.join(out.capped(handover.differing))}.")
+        command = command_on(options, "check", stray.destination, "--strict")
+        out.step(
+            "To have your agent merge them, paste this into Claude Code:",
+            f'I copied the notes of "{stray.path}" into "{stray.destination}", except files of the same name. '
+            f"Then run `{command}`",
+        )
+    if handover.retirement:
+        print_retirement(out, handover.retirement, "After that")
+
+
+def print_strays(out: Screen, options: Options, run: Run) -> None:
     """A guess is only named. Whether it is right is for the person to say."""
-    guesses = [stray for stray in strays if stray.guessed_from]
-    for stray in strays:
-        if not stray.guessed_from:
-            out.prose(stray_text(stray))
-            print_way_over(out, stray)
+    guesses = [stray for stray in run.strays if stray.guessed_from]
+    if run.retirement:
+        print_retirement(out, run.retirement, "If its project is gone for good")
+    for handover in run.handovers:
+        print_handover(out, options, handover)
     for guess in guesses[: out.show]:
         out.prose(stray_text(guess))
-        out.step("If it is, this says how to bring it over:", our_command("check", guess.path, guess.project))
+        out.step("If it is, this says how to bring it over:", our_command("check", guess.path, str(guess.project)))
     if len(guesses) > out.show:
         out.line(f"... and {len(guesses) - out.show} more guessed (--show N)")
-    if strays:
-        out.prose(SHARING_ADVICE)
 
 
 def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: Sequence[Audit]) -> None:
@@ -4556,7 +4851,7 @@ def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: S
         return
     worst = with_findings[-1]
     argument = run.arguments[worst.path]
-    needs_an_edit = any(finding.file == INDEX or finding.code == "unmerged-index" for finding in worst.findings)
+    needs_an_edit = any(finding.file == INDEX for finding in worst.findings)
     if len(run.audits) > 1:
         out.step("To see all of a folder's findings, each with its advice:", command_on(options, "check", argument))
     elif needs_an_edit and not is_never_loaded(worst.findings):
@@ -4584,7 +4879,7 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
         out.line()
     if run.drifts:
         print_drifts(out, run.drifts)
-    print_strays(out, run.strays)
+    print_strays(out, options, run)
     print_steps_after_check(out, options, run, troubled)
 
 
@@ -4983,93 +5278,114 @@ def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report
             yield report_on(place, options._replace(command="check"))
 
 
-def places_meant(finder: Finder, argument: str, options: Options) -> list[Place]:
-    """The folders for one argument or, if it is empty, for where we are. To a hook, no memory is no error."""
-    if argument:
-        place = finder.named(absolute(argument))
-        if options.hook and not holds_any(place.path, INDEX) and holds_any(place.path, *PROJECT_MARKS):
-            return []
-        return [place]
-    if options.all:
-        if not (finder.survey().places or options.hook or options.folders):
-            searched = f"under {finder.projects}, nor for any subagent, nor where settings lead"
-            raise ReachError(f"no memory folder found {searched}; name one, or set CLAUDE_CONFIG_DIR")
-        return sorted(finder.survey().places.values())
-    place = finder.current(finder.here)
-    if holds_memory(place.path):
-        return [place]
-    if options.hook:
-        return []
-    raise ReachError(f"no memory found for {place.project}: looked for {place.path}; name a folder, or use --all")
+class Scope(NamedTuple):
+    """What a command line asks about."""
+
+    places: list[Place]
+    projects: list[str]  # by their directories, whether or not they have memory
+    failures: list[Report]
+    pair: Stray | None = None
 
 
-def projects_meant(finder: Finder, options: Options) -> Iterator[str]:
-    """The projects that were asked about by their directories, whether or not they have memory."""
-    if finder.here and not options.folders and (options.hook or not options.all):
-        yield finder.here
+def scope_of(finder: Finder, options: Options) -> Scope:
+    """Each argument is resolved here, and only here."""
+    meanings = []
+    failures = []
     for argument in options.folders:
-        with suppress(*FAILURES):  # whatever is in the way has been reported already
-            if stands_for_its_memory(absolute(argument)):
-                yield absolute(argument)
+        try:
+            meanings.append(meaning_of(finder, absolute(argument)))
+        except FAILURES as failure:
+            failures.append(failure_report(argument, failure))
+
+    may_be_a_pair = options.command == "check" and len(options.folders) == 2 and not (options.all or options.hook)
+    if may_be_a_pair and not failures and (pair := pair_of(finder, *meanings)):
+        both = [named_place(finder, pair.path), finder.current(str(pair.project))]
+        return Scope([place._replace(discovered=True) for place in both if holds_memory(place.path)], [], [], pair)
+
+    # With no argument it is this project. A hook is about this project under --all too.
+    if not options.folders and (options.hook or not options.all):
+        meanings.append(meaning_of_here(finder))
+
+    places = []
+    for meaning in meanings:
+        if meaning.place:
+            places.append(meaning.place)
+        elif not (options.hook and meaning.kind == "project"):  # to a hook, no memory is no error
+            failures.append(Report(meaning.path, error=meaning.refusal))
+    if options.all:
+        places += sorted(finder.survey().places.values())
+    projects = [meaning.path for meaning in meanings if meaning.kind == "project"]
+    return Scope(list(distinct(places).values()), projects, failures)
 
 
-def paired_stray(finder: Finder, old: Place, project: str) -> list[Stray]:
-    """What `check OLD_FOLDER PROJECT` says, if those are a folder without a project and a project's directory."""
-    is_project = stands_for_its_memory(project) or holds_any(project, *PROJECT_MARKS)
-    if NO_PROJECT in old.findings and is_project and identity(project) not in finder.survey().places:
-        return [Stray(old.path, finder.current(project).path, project, is_paired=True)]
-    return []
-
-
-def find_strays(finder: Finder, places: list[Place], projects: list[str], options: Options) -> list[Stray]:
-    """The stranded folders among these and the strays of these projects, the surest and then the newest first."""
+def find_strays(finder: Finder, scope: Scope, options: Options) -> list[Stray]:
+    """The stranded folders in the scope and the strays of its projects, the surest and then the newest first."""
+    if scope.pair:
+        return [scope.pair]
     strays = []
-    with suppress(*FAILURES):
-        if places and len(options.folders) == 2 and not options.all:
-            strays = paired_stray(finder, places[0], absolute(options.folders[1]))
-        if not strays:
-            known = (finder.survey().strays.get(identity(place.path)) for place in places if place.findings)
-            strays += filter(None, known)
-            for project in projects:
-                strays += strays_of(finder, project, sparing=options.hook)
-    # The name of a long path's folder is known only if the client has made one that fits, and no more.
-    strays = [stray for stray in strays if not parent_name(stray.destination).endswith("-" + UNKNOWN_HASH)]
+    for place in scope.places:
+        if place.findings and (known := finder.survey().strays.get(identity(place.path))):
+            strays.append(known)
+    for project in scope.projects:
+        if options.hook:
+            strays += strays_for_hook(finder, project)
+        else:
+            strays += strays_of(finder, project)
     return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
-def visit_all(options: Options) -> Run:
-    """Find the folders, do the job in each, and add what concerns their projects: warnings and strays."""
-    arguments = list(options.folders)
-    here = working_directory()
-    if options.all or not arguments:
-        arguments.append("")  # for this project or, with --all, every one; `parse_options` lets no user give it
-        if options.hook:
-            here = hook_directory()
-    finder = Finder(here)
-    places = []
-    reports = []
-    for argument in arguments:
-        try:
-            places += places_meant(finder, argument, options)
-        except FAILURES as failure:
-            reports.append(failure_report(argument, failure))
-    places = list(distinct(places).values())
-    reports += report_on_each(places, options)
-    projects = list(projects_meant(finder, options))
+def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Problem]:
     warnings: list[Problem] = []
-    for project in projects or [place.project for place in places if place.project]:
+    for project in scope.projects or [place.project for place in scope.places if place.project]:
         warnings += finder.split_memory(project)
     warnings += finder.settings.warnings
     if options.all:
-        warnings += finder.survey().finder.settings.warnings
-    strays = []
+        warnings += finder.survey().warnings
+    return list(dict.fromkeys(warnings))
+
+
+def with_steps(finder: Finder, run: Run) -> Run:
+    """Add how far each sure stray has been copied or, for one folder without a project, how to retire it."""
+    handovers = []
+    failures = []
+    for stray in run.strays:
+        if not stray.guessed_from:
+            try:
+                handovers.append(handover_of(finder, stray))
+            except FAILURES as failure:
+                failures.append(failure_report(stray.path, failure))
+    retirement = None
+    if len(run.audits) == 1 and NO_PROJECT in run.audits[0].findings and not run.strays:
+        retirement = retirement_of(finder, run.audits[0].path)
+    return run._replace(reports=run.reports + failures, handovers=handovers, retirement=retirement)
+
+
+def visit_all(options: Options) -> Run:
+    """Find the folders, do the job in each, and add what concerns their projects."""
+    here = working_directory()
+    if options.hook and (options.all or not options.folders):
+        here = hook_directory()
+    finder = Finder(here)
+    scope = scope_of(finder, options)
+    reports = [*scope.failures, *report_on_each(scope.places, options)]
+    warnings = find_warnings(finder, scope, options)
+    arguments = {place.path: argument_for(finder, place) for place in scope.places}
+    run = Run(reports, arguments, warnings, pair=scope.pair)
     if options.hook or options.command == "check":
-        strays = find_strays(finder, places, projects, options)
+        run = run._replace(strays=find_strays(finder, scope, options))
     else:
-        for report in reports:
-            warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
-    arguments_by_path = {place.path: finder.argument_for(place) for place in places}
-    return Run(reports, arguments_by_path, list(dict.fromkeys(warnings)), strays)
+        findings = [Problem(it.path, f"{found.code}: {found.message}") for it in reports for found in it.findings]
+        run = run._replace(warnings=[*warnings, *findings])
+    if options.hook:
+        return run
+    if not options.all:
+        return with_steps(finder, run)
+    if not reports:
+        searched = f"under {finder.projects}, nor for any subagent, nor where settings lead"
+        reports = [Report("", error=f"no memory folder found {searched}; name one, or set CLAUDE_CONFIG_DIR")]
+    return run._replace(
+        reports=reports, searched=sorted(finder.settings.configs), profiles=other_profiles(finder.settings)
+    )
 
 
 def gather(options: Options) -> Run:

@@ -2751,20 +2751,46 @@ class TheCurrentProject(FolderCase):
         self.assertEqual(users_files(memory), contents(self.folder(ONE_BURIED)))
         self.assertEqual(self.audit(write(self.memory_of(self.root / "HOME"), HEALTHY))["project"], str(self.home))
 
-    def test_a_long_slug_is_matched_by_its_start(self):
+    def test_a_long_slug_is_cut_and_gets_the_hash_of_its_path(self):
+        """RealClient checks the rule; these hashes were worked out in JavaScript."""
+        for path, name in [
+            ("/" + "x" * 199, "-" + "x" * 199),
+            ("/" + "x" * 200, "-" + "x" * 199 + "-d0i18x"),
+            ("/" + "x" * 200 + "/b", "-" + "x" * 199 + "-4xlm66"),
+            ("/" + "x" * 200 + "/設😀", "-" + "x" * 199 + "-iprek0"),
+        ]:
+            self.assertEqual(memory_reach.folder_name_of(path), name)
+
+    def test_long_paths_that_start_alike_each_have_their_own_memory(self):
         length = 200
         if WINDOWS:  # a path with 200 characters of slug in it is too long there
             length = len(str(self.root)) + 20
             self.enter(mock.patch.object(memory_reach, "MAX_SLUG", length))
-        project = write(self.root / ("x" * (length - len(str(self.root)))) / "deeper", {})
-        start = self.memory_of(project).parent.name[:length]
-        memory = write(self.config / "projects" / f"{start}-1a2b" / "memory", HEALTHY)
-        orphan = write(self.config / "projects" / f"{start[:-1]}y-1a2b" / "memory", HEALTHY)
-        self.assertEqual(self.found(), {memory: [], orphan: ["no-project"]})
-        self.assertEqual(self.chosen(project), memory)
-        write(self.config / "projects" / f"{start}-3c4d" / "memory", HEALTHY)
-        self.assert_refused("name a folder, or use --all", "archive", "--apply")
-        self.assertEqual(len(self.found()), 3)
+        top = self.root / ("x" * (length - len(str(self.root))))
+        one, two, gone = (write(top / "deeper" / name, {}) for name in ("one", "two", "gone"))
+        folders = {
+            it: self.config / "projects" / memory_reach.folder_name_of(str(it)) / "memory" for it in (one, two, gone)
+        }
+        write(folders[one], HEALTHY)
+        self.assert_refused(f"would keep it in {folders[two]}", "archive", two, "--apply")
+        write(folders[two], HEALTHY)
+        write(folders[gone], HEALTHY)
+        gone.rmdir()
+        projects = {Path(it["path"]): it["project"] for it in self.report("check", "--all")["folders"]}
+        self.assertEqual(projects, {folders[one]: str(one), folders[two]: str(two), folders[gone]: None})
+        self.assertEqual(self.found()[folders[gone]], ["no-project"])
+        with mock.patch.object(memory_reach, "MAX_BELOW_CUT", 2):
+            self.assertEqual(self.found()[folders[gone]], [])
+        self.assertEqual(self.chosen(two), folders[two])
+
+    @posix_only
+    def test_a_worktree_keeps_the_path_that_git_recorded_though_that_is_now_a_symlink(self):
+        project, worktree = self.repository()
+        memory = write(self.memory_of(project), HEALTHY)
+        project.symlink_to(project.rename(self.root / "renamed"))
+        write(self.memory_of(worktree).parent, {"first.jsonl": ""})
+        self.assertEqual(self.found(), {memory: []})
+        self.assertEqual(self.chosen(worktree), memory)
 
     def test_the_environment_moves_the_config_and_names_the_project(self):
         usual = write(self.memory_of(self.home), HEALTHY)
@@ -2827,7 +2853,7 @@ class TheCurrentProject(FolderCase):
 
     def test_a_projects_directory_stands_for_its_memory(self):
         project, worktree = self.repository()
-        self.assert_refused(f"would be {self.memory_of(project)}", "check", project)
+        self.assert_refused(f"would keep it in {self.memory_of(project)}", "check", project)
         memory = write(self.memory_of(project), ONE_BURIED)
         write(project, {"README.md": ""})
         for argument in project, project / "src", worktree:
@@ -2836,14 +2862,30 @@ class TheCurrentProject(FolderCase):
 
     def test_a_folder_of_notes_inside_a_project_does_not(self):
         project, _ = self.repository()
-        memory = write(self.memory_of(project), ONE_BURIED)
-        self.assert_refused("stranded", "archive", write(project / "memory", {}), "--apply")
-        self.assert_refused(f"would be {memory}", "archive", write(project / "notes", {"a.md": ""}), "--apply")
+        write(self.memory_of(project), ONE_BURIED)
+        self.assert_refused("no MEMORY.md", "archive", write(project / "memory", {}), "--apply")
+        for files in {"a.md": ""}, {"memory/a.md": ""}:
+            notes = write(project / f"notes{len(files)}{next(self.numbers)}", files)
+            self.assert_refused(f"inside the project {project}; give that", "archive", notes, "--apply")
+        self.assert_refused("no MEMORY.md", "archive", write(project / "agent-memory/x", {}), "--apply")
+        self.assert_refused("no MEMORY.md", "archive", write(self.home / "copy", {ARCHIVE: MARK}), "--apply")
+
+    def test_a_project_without_memory_gets_a_plain_answer(self):
+        write(self.memory_of(self.home), HEALTHY)
+        outer = write(self.home / "notes", {"README.md": "", "inner/README.md": ""})
+        told = self.cli("check", outer, code=2).err
+        answer = f"{outer} has no memory yet: Claude Code would keep it in {self.memory_of(outer)}"
+        self.assertEqual(told, f"memory-reach: {answer}\n")
+        write(self.memory_of(outer), HEALTHY)
+        os.chdir(outer / "inner")
+        self.assert_refused(f"It lies inside {outer}, which has memory", "check")
 
     def test_the_directory_above_a_memory_folder_points_to_it(self):
         for memory in self.memory_of("shop"), self.home / "copy/memory":
             write(memory, HEALTHY)
-            self.assert_refused(f"you may mean {memory.parent}/memory", "check", memory.parent)
+            self.assert_refused(f"you may mean {memory}", "check", memory.parent)
+        write(self.home, {".git/HEAD": ""})
+        self.assert_refused(f"you may mean {memory}", "check", memory.parent)
 
     def test_a_project_with_an_index_of_its_own_is_refused_with_an_argument_for_each_meaning(self):
         project = write(self.home / "shop", {".git/HEAD": "", INDEX: "# Ours\n", "node_modules/x/README.md": ""})
@@ -3081,7 +3123,7 @@ class EveryFolder(FolderCase):
         new = old.rename(old.with_name("new-name"))
         write(self.home / "src", {"old.name": "a file is no project"})
         self.cli("check", "--all", "--strict", code=1)
-        self.assertRegex(self.message("no-project", memory), "moved or live on another machine")
+        self.assertRegex(self.message("no-project", memory), "another machine.*renamed or moved")
         self.assert_refused(str(self.memory_of(new)), "check", new)
 
     def test_slugs_of_other_machines(self):
@@ -3139,6 +3181,31 @@ class EveryFolder(FolderCase):
         twin = write(self.root / "project.src", {})
         self.assertEqual(self.found(), {memory: []})
         self.assertEqual(self.audit(memory)["project"], str(twin))
+
+    def test_of_two_projects_whose_slugs_collide_neither_is_picked(self):
+        one, two = (write(self.home / name, {".git/HEAD": "", "src/file": ""}) for name in ("a-b", "a.b"))
+        shared = write(self.memory_of(one), HEALTHY)
+        self.assertIsNone(self.audit(shared)["project"])
+        for project in one, two:
+            self.settings(project, "settings.local.json", autoMemoryDirectory=str(self.folder(HEALTHY)))
+            shutil.rmtree(project / ".git")
+        for args in ["--all"], [shared], [one], [two]:
+            self.assertEqual(self.strays(*args), [])
+        self.assertIn(f"in {one} and in {two} use other folders", self.message("stranded", shared))
+        self.assertEqual(self.strays(shared, two), [(shared, self.chosen(two))])
+
+    def test_time_is_linear_in_the_number_of_arguments(self):
+        def looks_at_the_disk(count):
+            projects = [write(self.home / f"code/p{number}", {".git/HEAD": ""}) for number in range(count)]
+            for project in projects:
+                write(self.memory_of(project), HEALTHY)
+                write(self.memory_of(f"{project}-gone"), HEALTHY)
+            with mock.patch("os.stat", wraps=os.stat) as stat:
+                self.cli("check", *projects, code=0)
+            return stat.call_count
+
+        few = looks_at_the_disk(5)
+        self.assertLess(looks_at_the_disk(20), 4.2 * few)
 
     def test_a_directory_that_cannot_be_listed_is_no_finding(self):
         project, _ = self.repository("a-b")
@@ -3207,11 +3274,16 @@ class StrayCase(FolderCase):
         directory = write(self.home / old, {".git/HEAD": ""})
         os.utime(directory / ".git", (0, 0))
         memory = write(self.memory_of(directory), self.OLD)
+        for file in memory.iterdir():
+            os.utime(file, (10**9, 10**9))
         write((self.home / new).parent, {})
         return directory.rename(self.home / new), memory
 
-    def moves(self, *args):
-        return re.findall(r"(?m)^  (.*(?:\bmv |shutil.move).*)", self.cli("check", *args).out)
+    def copies(self, *args):
+        return re.findall(r"(?m)^  (.*(?:\bcp |copytree).*)", self.cli("check", *args).out)
+
+    def retirements(self, *args):
+        return re.findall(r"(?m)^  (mv .*|.*os\.rename.*)", self.cli("check", *args).out)
 
     def hook_in(self, project, *args):
         return self.hook(*args or ["check"], stdin=json.dumps({"cwd": str(project)}))
@@ -3219,7 +3291,7 @@ class StrayCase(FolderCase):
 
 class Guesses(StrayCase):
     def guesses(self, project):
-        self.assertEqual(self.moves(project), [])
+        self.assertEqual(self.copies(project) + self.retirements(project), [])
         return [path for path, _ in self.strays(project)]
 
     def test_a_guess_gives_its_size_its_day_and_the_check_that_pairs_it_the_likeliest_first(self):
@@ -3229,33 +3301,59 @@ class Guesses(StrayCase):
             os.utime(folder / INDEX, (0, time.mktime((2026, 3, day, 12, 0, 0, 0, 0, -1))))
         self.assertEqual(self.guesses(project), [same_name, shop, api])
         told = self.cli("check", project, code=2).out
-        self.assertIn(f"{shop} (2 notes, last written 2026-03-03) may be this project's old folder", told)
-        self.assertIn("autoMemoryDirectory", told)
-        pairing = re.findall(r"(?m)^  (.* check .*)", told)[1]
-        paired = subprocess.run(pairing, shell=True, capture_output=True, encoding="utf-8").stdout
-        self.assertIn(f"If {shop} is that project's old folder", paired)
-        self.assertNotIn("guess", paired)
+        self.assertRegex(told, f"{shop.parent.name}.*2 notes, last written 2026-03-03.*it lay beside this one")
+        pairing = re.findall(r"(?m)^ +(.* check .*)", told)[1]
+        paired = subprocess.run(pairing, shell=True, capture_output=True, encoding="utf-8")
+        self.assertEqual((paired.returncode, paired.stderr), (1, ""))  # for more.md, which is buried
+        self.assertIn("overwrites nothing", paired.stdout)
 
     def test_what_is_guessed(self):
-        write(self.memory_of(write(self.home / "code/alive", {})), self.OLD)
-        write(self.memory_of(write(self.home / "work/bar", {})), self.OLD)
+        project, sibling = self.left_behind("code/foo", "code/bar")
+        for alive in "code/alive", "work/bar":
+            write(self.memory_of(write(self.home / alive, {})), self.OLD)
         for gone in "work/gone", "work/foobar":
             write(self.memory_of(self.home / gone), self.OLD)
         write(self.memory_of(self.home / "code/empty"), {})
         write(self.memory_of(self.home / "code/index-alone"), {INDEX: "# Memory"})
-        project = write(self.home / "code/bar", {".git/HEAD": ""})
-        self.assertEqual(self.guesses(project), [])
-        same_name, sibling = (write(self.memory_of(self.home / gone), self.OLD) for gone in ("old/bar", "code/gone"))
+        same_name = write(self.memory_of(self.home / "old/bar"), {"without-an-index.md": ""})
         self.assertEqual(self.guesses(project), [same_name, sibling])
-        write(self.memory_of(project), self.NEW)
-        self.assertEqual(self.guesses(project), [same_name])
+
+    def test_a_sibling_is_guessed_only_if_the_dates_fit_a_rename(self):
+        project, old = self.left_behind("code/billing", "code/billing-service")
+        own = write(self.memory_of(project), self.NEW)
+        os.utime(own / INDEX, (0, 0))
+        self.assertEqual(self.guesses(project), [old])
+        self.assertNotIn("Nothing is wrong", self.cli("check", project, code=0).out)
+        os.utime(own / "rule.md", (0, 0))
+        self.assertEqual(self.guesses(project), [])
+        for files in {}, {".git/HEAD": ""}:
+            self.assertEqual(self.guesses(write(self.home / "code/fresh", files)), [])
+        os.utime(write(self.home / "code/fresh", {"old.py": ""}) / "old.py", (0, 0))
+        self.assertEqual(self.guesses(self.home / "code/fresh"), [old])
+
+    def test_the_home_directory_gets_none(self):
+        self.left_behind("foo", "bar")
+        write(self.memory_of(self.root / "old/home"), self.OLD)
+        self.assertEqual(self.guesses(self.home), [])
+
+    def test_what_cannot_be_read_stops_no_guess(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        write(self.memory_of(self.home / "code/deep"), {INDEX: "", "d/d/a.md": ""})
+        real = os.lstat
+
+        def lstat(path):
+            if os.path.basename(path) == "index.lock":
+                raise FileNotFoundError
+            return real(path)
+
+        with mock.patch("os.lstat", lstat), mock.patch.object(memory_reach, "MAX_DEPTH", 1):
+            self.assertEqual(self.guesses(write(project, {"index.lock": ""})), [old])
 
     def test_no_more_is_claimed_of_a_name_than_a_slug_shows(self):
         write(self.memory_of(self.home / "old/設計"), self.OLD)
         self.assertEqual(self.guesses(write(self.home / "code/商店", {})), [])
         write(self.memory_of(self.home / "old/billing-api"), self.OLD)
-        told = self.cli("check", write(self.home / "code/api", {})).out
-        self.assertIn("a guess: its slug ends like this project's name", told)
+        self.assertIn("its name ends like this one's", self.cli("check", write(self.home / "code/api", {})).out)
 
     def test_show_caps_them_and_a_hook_tells_of_three(self):
         project, _ = self.left_behind("code/foo", "code/bar")
@@ -3263,10 +3361,10 @@ class Guesses(StrayCase):
             write(self.memory_of(self.home / f"code/gone{number}"), self.OLD)
         for show, more in (2, 10), (0, 12):
             told = self.cli("check", project, "--show", show).out
-            self.assertEqual(told.count("a guess"), show)
+            self.assertEqual(told.count("last written"), show)
             self.assertIn(f"{more} more", told)
         self.assertEqual(len(self.guesses(project)), 12)
-        self.assertEqual(self.hook_in(project)["systemMessage"].count("a guess"), 3)
+        self.assertEqual(self.hook_in(project)["systemMessage"].count("last written"), 3)
 
     def test_a_folder_that_another_project_uses_is_no_stray(self):
         for way in ["setting", "symlink"][: len(LINKS)]:
@@ -3278,7 +3376,7 @@ class Guesses(StrayCase):
                 self.settings(new, "settings.local.json", autoMemoryDirectory=str(old))
             sibling = write(new.with_name("sibling"), {".git/HEAD": ""})
             os.utime(sibling / ".git", (0, 0))
-            for args in [sibling], [old, sibling], [new], [old], ["--all"]:
+            for args in [sibling], [new], [old], [old, new], ["--all"]:
                 self.assertEqual(self.strays(*args), [])
             self.assertIsNone(self.hook_in(sibling))
             self.cli("check", old, "--all", "--strict", code=0)
@@ -3288,213 +3386,268 @@ class Guesses(StrayCase):
         project, old = self.left_behind("code/foo", "work/foo")
         for file in old.iterdir():
             (write(self.memory_of(project), {}) / file.name).symlink_to(file)
-        self.assertEqual(self.strays(old, project), [])
+        self.assertEqual(self.strays(project) + self.retirements(old, project), [])
         self.assertEqual(self.found(), {self.memory_of(project): [], old: []})
 
-    def test_only_a_folder_without_a_project_and_then_a_project_are_a_pair(self):
+    def test_only_a_folder_and_then_a_project_are_a_pair(self):
         project, old = self.left_behind("code/shop", "work/store")
         other, in_use = self.project("other")
         brain = write(self.home / "brain", {**HEALTHY, ".git/HEAD": ""})
         self.settings(self.project("third")[0], autoMemoryDirectory=str(brain))
-        self.assertEqual(self.strays(old, project), [(old, self.memory_of(project))])
+        for first in old, in_use, old / INDEX:
+            self.assertEqual(len(self.copies(first, project)), 1)
         for args in [
-            [in_use, project],
+            [other, project],
             [project, old],
             [old, project, other],
             [old, in_use],
             [old, brain],
+            [in_use, self.folder({**HEALTHY, ".git/HEAD": ""}, "clone")],
             [old, self.folder(HEALTHY, "copy")],
             [old, self.folder({"a.md": ""})],
             [old, self.home / "typo"],
+            [self.home / "typo", project],
+            [self.folder(HEALTHY, "agent-memory/helper"), project],
         ]:
             with self.subTest(args):
-                self.assertEqual(self.moves(*args), [])
+                self.assertEqual(self.strays(*args), [])
+        self.assertNotIn(old, dict(self.strays(old, project, "--all")))
+        self.assert_refused("has no memory yet", "archive", old, project)
+        self.assertIn("1 note", self.hook("check", write(in_use, ONE_BURIED), project)["systemMessage"])
+        self.assertIsNone(self.hook("check", write(in_use, {"a.md": "lost.md"}), project))
 
     def test_a_moved_project_with_an_index_of_its_own_is_not_taken_for_a_memory_folder(self):
-        project, old = self.left_behind("code/foo", "work/foo")
-        write(project, {INDEX: "", "README.md": ""})
-        self.assert_refused(f"of its own; give {old} for what looks like its memory", "archive", project, "--apply")
-        self.assertEqual(self.strays(old, project), [(old, self.memory_of(project))])
-        for name, files in ("foo", HEALTHY), ("code/clone", {**HEALTHY, ".git/HEAD": ""}):
-            self.cli("check", write(self.home / name, files), code=0)
+        for before, after in ("code/foo", "work/foo"), ("src/billing", "src/billing-service"):
+            project, old = self.left_behind(before, after)
+            write(project, {INDEX: "", "node_modules/x/README.md": ""})
+            self.assert_refused(f"of its own; give {old} for what looks like its", "archive", project, "--apply")
+            self.assertEqual(self.strays(old, project), [(old, self.memory_of(project))])
+        without_git = write(self.home / "foo", {**HEALTHY, "sub/b.txt": ""})
+        for folder in without_git, write(self.home / "code/clone", {**HEALTHY, ".git/HEAD": ""}):
+            self.cli("check", folder, code=0)
+        self.assertEqual(len(self.copies(old, self.home / "code/clone")), 1)
+        self.assert_refused("of its own", "archive", write(without_git, {"package.json": ""}), "--apply")
+        self.assertEqual(len(self.copies(old, without_git)), 1)
 
-    def test_the_hook_guesses_only_for_a_project_without_memory_that_is_old_enough(self):
+    def test_the_hook_guesses_as_check_does_but_only_in_the_first_conversation(self):
         renamed, old = self.left_behind("code/foo", "code/bar")
         moved, other = self.left_behind("a/shop", "b/shop")
-        write(renamed, {"newer-than-the-index": ""})
-        os.utime(old / INDEX, (1, 1))
         self.assertIsNone(self.hook_in(write(self.home / "code/new", {"file": ""})))
         for project, stray in (renamed, old), (moved, other):
-            for args in ["check"], ["archive", "--apply"], ["check", project]:
+            for args in ["check"], ["archive", "--apply"], ["check", project], ["check", "--all"]:
                 self.assertEqual(list(told := self.hook_in(project, *args)), ["systemMessage"])
                 self.assertIn(f"{stray} (1 note", told["systemMessage"])
-            self.assertIn(f"{stray} (1 note", self.hook_in(project, "check", "--all")["systemMessage"])
-            write(self.memory_of(project), self.NEW)
+            write(self.memory_of(project).parent, {"first.jsonl": ""})
+            write(self.memory_of(write(Path(f"{project}-namesake"), {})), HEALTHY)
+            self.assertIsNone(self.hook_in(project))
+            self.assertIn(str(stray), self.hook_in(write(project / "src", {}))["systemMessage"])
+        os.environ.update(CLAUDE_CONFIG_DIR=str(self.config), CLAUDE_CODE_PROJECT_DIR_NAME="named")
+        write(self.config / "projects/named", {"first.jsonl": ""})
+        self.assertIsNone(self.hook_in(moved / "src"))
+
+    def test_a_later_hook_surveys_the_machine_only_if_a_name_gives_it_cause(self):
+        project, memory = self.project("shop")
+        self.project("other")
+        write(memory.parent, {"first.jsonl": ""})
+        with mock.patch.object(memory_reach, "survey_machine", side_effect=AssertionError("it surveyed")):
             self.assertIsNone(self.hook_in(project))
 
     def test_a_worktree_and_its_project_are_told_of_the_folder_named_after_it(self):
         project, worktree = self.repository()
         stray = write(self.memory_of(worktree), self.OLD)
-        self.assertIn(str(stray), self.hook_in(worktree)["systemMessage"])
+        for start in worktree, project:
+            write(self.memory_of(start).parent, {"first.jsonl": ""})
+            self.assertIn(str(stray), self.hook_in(start)["systemMessage"])
         self.assertEqual(self.strays(project), [(stray, self.memory_of(project))])
-
-    @posix_only
-    def test_no_destination_is_made_up_for_a_long_path(self):
-        project, old = self.left_behind("code/foo", "x" * 200 + "/foo")
-        self.assertEqual(self.strays(old, project), [])
-        made = write(self.config / "projects" / f"{self.memory_of(project).parent.name[:200]}-1a2b", {})
-        self.assertEqual(self.strays(old, project), [(old, made / "memory")])
+        self.assertEqual(self.strays(self.project("other")[0]), [])
 
 
 class Advice(StrayCase):
     """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
 
-    def merge_old_indexes(self):
-        for folder in self.report("check", "--all")["folders"]:
-            for finding in folder["findings"]:
-                if finding["code"] == "unmerged-index":
-                    old = Path(folder["path"], finding["file"])
-                    append(Path(folder["path"], INDEX), text_of(old).replace("](", f"]({old.parent.name}/"))
-                    old.rename(old.with_name("old-index.md"))
+    def merge_as_requested(self, *args):
+        """What an agent makes of each request, at its plainest."""
+        for old, new in re.findall(r'I copied the notes of "(.*)" into "(.*)", except', self.cli("check", *args).out):
+            for name, data in users_files(Path(old)).items():
+                if not name.startswith(".") and name != ARCHIVE and data != Path(new, name).read_bytes():
+                    append(Path(new, name), re.sub(rb"\[(\w+)\]\((rule|n)\.md\)", rb"\1", data))
 
-    def assert_all_is_well(self, *files):
-        self.merge_old_indexes()
+    def follow(self, *args):
+        for command in self.copies(*args):
+            self.assertEqual(self.retirements(*args), [])
+            self.shell(command)
+        self.assertEqual(self.copies(*args), [])
+        self.merge_as_requested(*args)
+        for command in self.retirements(*args):
+            self.assertEqual(self.shell(command), 0)
+
+    def assert_all_is_well(self, *wanted):
+        """These words must be in folders that load."""
         self.cli("archive", "--all", "--apply", code=0)
-        self.cli("check", "--all", "--strict", code=0)
-        on_disk = {line for data in users_files(self.home).values() for line in data.splitlines()}
-        wanted = {line for each in files for text in each.values() for line in as_bytes(text).splitlines()}
-        self.assertLessEqual(wanted, on_disk)
+        folders = self.report("check", "--all", "--strict", code=0)["folders"]
+        loading = b" ".join(data for folder in folders for data in users_files(Path(folder["path"])).values())
+        self.assertEqual([words for words in wanted if words.encode() not in loading], [])
 
-    def test_a_renamed_project_gets_its_memory_back(self):
+    def test_a_renamed_project_gets_a_copy_and_the_old_folder_is_retired_last(self):
         for number, name in enumerate(["bar", "it's $HOME `x` %PATH% & 設計", "-n"]):
             project, old = self.left_behind(f"code{number}/foo", f"code{number}/{name}")
-            if number:
-                write(self.memory_of(project), {})  # the client makes this at its first start
-            self.assertIn("`check THIS_FOLDER ITS_NEW_DIRECTORY` gives the command", self.message("no-project", old))
-            (command,) = self.moves(old, project)
-            self.assertEqual(self.shell(command), 0)
-            self.shell(command)
-            self.assertEqual(contents(self.memory_of(project)), contents(self.folder(self.OLD)))
-            self.assertFalse(old.exists())
-        self.assert_all_is_well(self.OLD)
-
-    def test_it_gets_it_back_beside_its_new_notes_even_if_the_command_is_run_late(self):
-        for name, files_then in ("foo", self.NEW), ("bar", {}), ("baz", {".DS_Store": ""}):
-            project, old = self.left_behind(f"code/{name}", f"work/{name}-v2")
-            memory = write(self.memory_of(project), files_then)
-            (command,) = self.moves(old, project)
-            write(memory, self.NEW)
-            self.cli("check", project, "--strict", code=0)
-            for _ in range(2):
-                self.shell(command)
-            subfolder = "from-" + old.parent.name[-40:].lstrip("-")
-            brought = {f"{subfolder}/{name}": text for name, text in self.OLD.items()}
-            self.assertEqual(contents(memory), contents(self.folder({**files_then, **self.NEW, **brought})))
-        self.assert_all_is_well(self.OLD, self.NEW)
-
-    def test_an_old_index_is_told_of_until_its_lines_load(self):
-        for subfolder in "from-code-shop", "from-code-shop/memory", "from-a/from-b":
-            memory = write(write(self.memory_of(self.root), self.NEW) / subfolder, self.OLD)
-            self.assertIn("unmerged-index", self.cli("archive", self.root, "--apply", code=0).err)
-            self.assertEqual(self.findings(self.root), [("unmerged-index", f"{subfolder}/{INDEX}", None)])
-            self.assertIn("Back up", self.cli("check", self.root, "--strict", code=1).out.splitlines()[-1])
-            self.assertNotIn("from-", self.cli("check", self.root, "--show", 0).out)
-            self.assertIn("unmerged-index", self.hook("check")["systemMessage"])
-            (memory / INDEX).rename(memory / "old-index.md")
-        in_lower_case = self.folder({INDEX: "", "from-a/memory.md": ""})
-        self.assertEqual(self.findings(in_lower_case), [("unmerged-index", "from-a/memory.md", None)])
-        self.assertEqual(self.findings(self.folder({INDEX: "", f"sub/{INDEX}": "", f"from-a/sub/{INDEX}": ""})), [])
-
-    def test_files_that_are_no_memory_do_not_keep_the_old_folder_from_taking_its_place(self):
-        for name, clutter in ("foo", {".DS_Store": "new"}), ("bar", {".git/a.md": "", "Thumbs.db": ""}):
-            project, old = self.left_behind(f"code/{name}", f"work/{name}")
-            write(old, {".DS_Store": "old", ".retired/a.md": "retired"})
+            write(old, {"sub/deep.md": "", ".retired/a.md": ""})
             before = contents(old)
-            memory = write(self.memory_of(project), clutter)
-            (command,) = self.moves(old, project)
+            told = self.cli("check", old, project, code=1)  # for the buried note
+            self.assertEqual((told.err, self.retirements(old, project)), ("", []))
+            (command,) = self.copies(old, project)
+            write(self.memory_of(project), {".DS_Store": ""})
             self.assertEqual(self.shell(command), 0)
             self.shell(command)
-            self.assertLessEqual({**before, **contents(self.folder(clutter))}.items(), contents(memory).items())
-            self.assertIn(b"old", contents(memory).values())
-            self.assertFalse(old.exists())
-            self.cli("check", project, "--strict", code=0)
+            self.assertEqual(set(contents(self.memory_of(project))), {INDEX, "rule.md", "sub/deep.md", ".DS_Store"})
+            self.assertEqual((self.memory_of(project) / INDEX).stat().st_mtime, 10**9)
+            self.assertEqual(contents(old), before)
+            self.assertNotIn("differ", self.cli("check", old, project).out)
+            self.follow(old, project)
+            self.assertEqual(contents(old.with_name(".memory")), before)
+        self.assert_all_is_well("NEVER charge")
 
-    def test_every_stranded_folder_moves_to_the_one_in_use(self):
+    def test_a_copy_overwrites_nothing_even_if_it_is_run_late_and_the_agent_merges_the_rest(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        write(old, {"a.md": "rule.md", "same.md": "one\ntwo\n"})
+        (command,) = self.copies(old, project)
+        memory = write(self.memory_of(project), {**self.NEW, "same.md": "\ufeffone\r\n\r\ntwo \r\nthree\r\n"})
+        before = contents(memory)
+        self.shell(command)
+        self.assertEqual(contents(memory), {**before, "a.md": b"rule.md"})
+        self.assertRegex(self.cli("check", old, project).out, "differ.*: MEMORY.md, rule.md.\n")
+        self.assertNotIn("rule.md", self.cli("check", old, project, "--show", 0).out)
+        self.follow(old, project)
+        self.assert_all_is_well("NEVER charge", "an old rule", "a new rule")
+
+    def test_a_twin_needs_no_copy_though_only_one_has_our_archive(self):
+        project, old = self.left_behind("code/foo", "work/foo")
+        twin = contents(write(old, {"lost.md": ""}))
+        write(self.memory_of(project), twin)
+        self.apply(old)
+        self.assertEqual(self.copies(old, project), [])
+        self.assertNotIn("differ", self.cli("check", old, project).out)
+        self.assertEqual(len(self.copies(write(old, {ARCHIVE: "someone else's"}), project)), 1)
+
+    def test_a_folder_that_something_here_uses_is_copied_but_not_retired(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        write(self.home / "code/foo", {})  # as a conversation that is still open makes it again
+        self.follow(old, project)
+        self.assertRegex(self.cli("check", old, project, code=0).out, r"stays where it is, as \S*foo uses it")
+        self.assertEqual(contents(old), contents(self.memory_of(project)))
+        self.assert_all_is_well("NEVER charge")
+
+    def test_nor_is_one_that_the_client_did_not_make(self):
+        project = write(self.home / "shop", {})
+        mine = write(self.home / "notes", self.OLD)
+        self.follow(mine, project)
+        self.assertEqual(contents(mine), contents(self.memory_of(project)))
+
+    @posix_only
+    def test_nor_is_one_that_another_folder_links_into(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        _, other = self.project("other")
+        alias = write(self.memory_of(self.home / "code/gone").parent, {}) / "memory"
+        for link, target in (write(other / "sub", {}) / "b.md", old / "rule.md"), (alias, old):
+            link.symlink_to(target)
+            self.follow(old, project)
+            self.assertIn(f"{link} links into it", self.cli("check", old, project).out)
+            self.assertEqual(self.retirements(old), [])
+            link.unlink()
+        (other / "elsewhere.md").symlink_to(other / "a.md")
+        self.follow(old, project)
+        self.assertFalse(old.exists())
+
+    @posix_only
+    def test_links_are_followed_on_both_sides(self):
+        for number, name in enumerate(["..", ".", "rule.md"]):
+            project, old = self.left_behind(f"code/p{number}", f"work/p{number}")
+            link = (write(old, {"inner.md": ""}) / name).resolve()
+            link.symlink_to(os.path.relpath(link.rename(self.root / f"dotfiles{number}"), link.parent))
+            (old / "alias.md").symlink_to("inner.md")
+            write(self.memory_of(project).parent, {})
+            self.memory_of(project).symlink_to(write(self.root / f"target{number}", {}))
+            self.follow(old, project)
+            self.assertEqual(text_of(self.root / f"target{number}/rule.md"), self.OLD["rule.md"])
+        self.assert_all_is_well("NEVER charge")
+
+    def test_a_folder_that_cannot_be_read_whole_is_never_retired(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        write(self.memory_of(project), self.OLD)
+        write(old, {"sub/a.md": ""})
+        real = os.scandir
+
+        def scandir(path):
+            if os.path.basename(os.path.normpath(path)) == "sub":
+                raise PermissionError(errno.EACCES, "Cause")
+            return real(path)
+
+        with mock.patch("os.scandir", scandir):
+            self.assertIn("cannot be copied", self.cli("check", old, project, code=2).err)
+            self.assertEqual(self.retirements(old, project), [])
+
+    def test_every_stranded_folder_is_copied_to_the_one_in_use(self):
         project, worktree = self.repository("home/lab_work")
-        older = re.sub(r"\W", "-", str(project))
-        strays = [
-            self.config / "projects" / older / "memory",
-            self.memory_of(worktree),
-            self.memory_of(project / "src"),
-        ]
-        notes = [{INDEX: f"- [n](n.md) of {number}\n", "n.md": f"note {number}"} for number in range(3)]
-        for stray, files in zip(strays, notes):
-            write(stray, files)
+        older = self.config / "projects" / re.sub(r"\W", "-", str(project)) / "memory"
+        strays = [older, self.memory_of(worktree), self.memory_of(project / "src")]
+        for number, stray in enumerate(strays):
+            write(stray, {INDEX: f"- [n](n.md) of {number}\n", "n.md": f"note {number}\n", f"own{number}.md": ""})
         self.assertEqual(self.found(), {stray: ["stranded"] for stray in strays})
-        self.assertEqual(sorted(self.moves(project)), sorted(self.moves("--all")))
-        self.assertEqual([self.shell(command) for command in self.moves("--all")], [0, 0, 0])
-        self.assert_all_is_well(*notes)
+        self.assertEqual(self.copies("--all"), [])
+        self.assertEqual(len(self.copies(project)), 3)
+        for stray in strays:
+            self.follow(stray)
+        self.assert_all_is_well("of 0", "of 1", "of 2", "note 0", "note 1", "note 2")
         self.assertEqual(list(self.found()), [self.memory_of(project)])
 
     def test_a_default_folder_follows_the_setting_that_left_it_behind(self):
-        project = write(self.root, {})
-        default = write(self.memory_of(project), self.OLD)
-        self.settings(project, autoMemoryDirectory="~/my notes/it's $here `x` 100%PATH%")
+        default = write(self.memory_of(self.root), self.OLD)
+        self.settings(self.root, autoMemoryDirectory="~/my notes/it's $here `x` 100%PATH%")
         for files in {}, self.NEW:
             write(self.home / "my notes/it's $here `x` 100%PATH%", files)
             told = self.hook("archive", "--apply")
-            self.assertIn(f"Nothing loads the memory in {default}", told["systemMessage"])
+            self.assertIn(str(default), told["systemMessage"])
             self.assertNotIn("hookSpecificOutput", told)
-        (command,) = self.moves(project)
-        self.assertEqual(self.shell(command), 0)
-        self.assert_all_is_well(self.OLD, self.NEW)
+        self.follow(self.root)
+        self.assert_all_is_well("NEVER charge", "a new rule")
 
-    @posix_only
-    def test_a_destination_that_is_a_symlink_stays_one(self):
-        project, old = self.left_behind("code/foo", "work/foo")
-        write(self.memory_of(project).parent, {})
-        self.memory_of(project).symlink_to(write(self.root / "dotfiles", {}))
-        self.assertEqual([self.shell(command) for command in self.moves(old, project)], [0])
-        self.assertEqual(contents(self.root / "dotfiles"), contents(self.folder(self.OLD)))
-
-    @posix_only
-    def test_a_folder_that_is_or_holds_a_symlink_is_to_be_copied(self):
-        for number, (name, new_files) in enumerate(itertools.product(["..", ".", "rule.md"], [{}, self.NEW])):
-            project, old = self.left_behind(f"code/p{number}", f"work/p{number}")
-            link = (old / name).resolve()
-            link.symlink_to(os.path.relpath(link.rename(self.root / f"dotfiles{number}"), link.parent))
-            write(self.memory_of(project), new_files)
-            self.assertEqual(self.moves(old, project), [])
-            advice = r"copy all that it holds to (\S+) if that has no .md file by then, or else to (\S+)\. "
-            target, subfolder = re.search(advice, self.cli("check", old, project).out).groups()
-            if any(Path(target).glob("*.md")):
-                target = subfolder
-            shutil.copytree(old, target, dirs_exist_ok=True)
-            old.rename(old.with_name(".memory"))
-        self.assert_all_is_well(self.OLD, self.NEW)
+    def test_a_folder_without_a_project_follows_the_users_setting(self):
+        old = write(self.memory_of(self.home / "gone"), self.OLD)
+        self.settings(self.home, autoMemoryDirectory="~/brain")
+        self.assertEqual(self.found(), {old: ["no-project", "stranded"]})
+        self.follow(old)
+        self.assert_all_is_well("NEVER charge")
 
     def test_to_share_a_containers_folder_unloads_no_note_unannounced(self):
         project, own = self.project("shop")
         shared = write(self.memory_of(self.root / "container/shop"), self.OLD)
-        self.assertRegex(self.cli("check", project).out, "autoMemoryDirectory.*own notes then stop loading.*`check`")
         self.settings(project, "settings.local.json", autoMemoryDirectory=str(shared))
         self.assertEqual(self.strays(project), [(own, shared)])
-        self.assertEqual([self.shell(command) for command in self.moves(project)], [0])
-        self.assert_all_is_well(self.OLD, HEALTHY)
+        self.follow(project)
+        self.assert_all_is_well("NEVER charge", "first")
 
-    def test_a_project_that_is_gone_for_good(self):
+    def test_a_project_that_is_gone_for_good_even_twice(self):
         self.project("alive")
-        memory = write(self.memory_of(self.home / "gone"), self.OLD)
-        self.assertEqual(self.shell(self.process("check", "--all").out.splitlines()[-1]), 0)
-        self.assertRegex(self.message("no-project", memory), "from memory to .memory.*container.*autoMemoryDirectory")
-        memory.rename(memory.with_name(".memory"))
-        self.assert_all_is_well(self.OLD)
+        for name in ".memory", ".memory-2":
+            memory = write(self.memory_of(self.home / "gone"), self.OLD)
+            self.assertEqual(self.retirements("--all") + self.retirements(memory, self.folder(HEALTHY)), [])
+            self.follow(memory)
+            self.assertEqual(text_of(memory.with_name(name) / INDEX), self.OLD[INDEX])
+            self.assert_all_is_well()
 
     def test_notes_without_an_index(self):
         memory = write(self.memory_of(self.home), {"a.md": "a fact"})
         self.assertIn("create MEMORY.md, even empty, and run `archive`", self.cli("check", "--all", code=1).out)
         write(memory, {INDEX: ""})
-        self.assert_all_is_well({"a.md": "a fact"})
+        self.assert_all_is_well("a fact")
+
+    def test_old_notes_without_an_index(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        (old / INDEX).unlink()
+        write(self.memory_of(project), {INDEX: ""})
+        self.assertEqual(self.cli("check", old, project).err, "")
+        self.follow(old, project)
+        self.assert_all_is_well("an old rule")
 
     def test_a_long_file(self):
         folder = self.folder({INDEX: "a.md", "a.md": "x" * 60_000 + " b.md", "b.md": ""})
@@ -3728,7 +3881,6 @@ class Reports(Case):
         write(self.memory_of(worktree), HEALTHY)
         above, _, below = self.cli("check", "--all").out.partition("\nTotal")
         self.assertNotRegex(above, "mv |python")
-        self.assertRegex(below, "mv |shutil.move")
         for args in ["check"], ["archive"], ["archive", "--apply"]:
             self.assertRegex(self.cli(*args, project).out.splitlines()[-1], r"archive \S*(~|home).shop\b")
 
@@ -4198,7 +4350,7 @@ PURE_MODULES = {
 }
 ALLOWED_ANYWHERE = {
     "contextlib": {"ExitStack", "contextmanager", "suppress"},
-    "glob": {"glob"},
+    "glob": {"escape", "glob"},
     "io": {"BytesIO", "TextIOWrapper"},
     "os": {"DirEntry", "PathLike", "environ", "fsdecode", "fsencode", "fspath", "name", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
@@ -4474,6 +4626,19 @@ class RealClient(Case):
         if os.geteuid() == 0:
             os.chown(project / ".claude", 54321, -1)
             self.assert_same_folder(*starts)
+
+    def test_a_long_path_gets_the_folder_that_we_say(self):
+        for name in "one", "設😀":
+            project = write(self.root / ("x" * 200) / name, {})
+            self.marked(self.config / "projects" / memory_reach.folder_name_of(str(project)) / "memory")
+            self.assert_same_folder(project)
+
+    def test_a_worktree_behind_a_symlink_gets_the_folder_that_we_say(self):
+        project, worktree = self.real_repository()
+        project.symlink_to(project.rename(self.root / "renamed"))
+        for directory in project, self.root / "renamed":
+            self.marked(self.memory_of(directory))
+        self.assert_same_folder(project, worktree)
 
     def test_local_settings_in_the_home_directory_do_not_hold_below_it(self):
         self.git(self.home, "init")
