@@ -66,7 +66,7 @@ from glob import escape, glob
 from io import BytesIO, TextIOWrapper
 from itertools import dropwhile, filterfalse, islice
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
-from unicodedata import normalize
+from unicodedata import east_asian_width, normalize
 
 __all__ = [
     "Archived",
@@ -87,7 +87,7 @@ __all__ = [
     "find_folders",
     "main",
 ]
-__version__ = "0.4.0"
+__version__ = "0.5.0"
 
 # ======================================================================================
 # Limits and fixed names
@@ -2392,11 +2392,11 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
     for placed in index.placements():
         load = folder.load_of(placed, "bytes")
         if load.is_too_large:
-            raise ReachError(f"no pointer would load, as {INDEX} would be over {MAX_INDEX // MIB} MiB; shorten it")
+            raise ReachError(f"{INDEX} would be over {MAX_INDEX // MIB} MiB, so none of it would load; shorten it")
         keeps_meaning = folder.subagent or dropped_words(placed) == dropped
         if POINTER in load.loaded and keeps_meaning:
             return placed
-    raise ReachError(f"there is no safe place for the pointer at the top of {INDEX}; start it with a `# Title` line")
+    raise ReachError(f"{INDEX} has no safe place for a link to the archive; start it with a `# Title` line")
 
 
 def users_lines(load: Load, *zones: Zone) -> list[Part]:
@@ -2450,7 +2450,7 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
             state = "planned"
         outcomes.append(Outcome(folder.path(change.file), change.action, state, changed=False, backup=None))
     if after.beyond and is_ours(plan.new_archive) and folder.index is not None:
-        raise ReachError(f"{counted(after.beyond, 'note')} would stay buried for an odd name; rename and run again")
+        raise ReachError(f"{counted(after.beyond, 'note')} would stay buried; rename any with an odd name, and retry")
     return Archived(
         path=folder.place.path,
         listed=len(listed_names(plan.new_archive)),
@@ -2547,7 +2547,7 @@ def lost_lines_text(lines: int) -> str:
 
 def plain_lines_text(lines: int) -> str:
     """Of the lines that do not load, those that name no note."""
-    return counted(lines, "of them is", "of them are") + " text without a link, which no archive brings back"
+    return counted(lines, "of them is", "of them are") + " plain text, which no archive brings back"
 
 
 # ======================================================================================
@@ -4269,6 +4269,7 @@ def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator
 # ======================================================================================
 
 
+MOST_SUGGESTIONS = 5
 Fate = Literal[Zone, "ambiguous"]
 
 
@@ -4310,9 +4311,19 @@ def note_called(folder: Folder, asked: str) -> str:
     if len(notes) == 1:
         return notes[0]
     advice = "give a note's file name"
-    if notes:
-        advice = f"did you mean {' or '.join(notes)}?"
+    if suggestions := notes or nearest_notes(folder, asked):
+        advice = f"did you mean {' or '.join(suggestions[:MOST_SUGGESTIONS])}?"
     raise ReachError(f"no single note is called {asked}; {advice}")
+
+
+def nearest_notes(folder: Folder, asked: str) -> list[str]:
+    """Those whose names hold this text, the shortest first, or else those that it may be a typo of."""
+    from difflib import get_close_matches
+
+    wanted = loose(stem_of(base_name(asked)))
+    notes_by_stem = group_by(lambda name: loose(stem_of(base_name(name))), folder.notes)
+    stems = sorted((stem for stem in notes_by_stem if wanted in stem), key=len)
+    return [name for stem in stems or get_close_matches(wanted, notes_by_stem) for name in notes_by_stem[stem]]
 
 
 def trace_note(folder: Folder, asked: str) -> Why:
@@ -4335,11 +4346,11 @@ def trace_note(folder: Folder, asked: str) -> Why:
 
 
 # ======================================================================================
-# Reports, part 1: what was asked, what came of it, and the screen. Nothing above prints or exits.
+# Reports, part 1: what was asked, and what came of it. Nothing above prints or exits.
 # ======================================================================================
 
 
-BAR_WIDTH = 30
+DEFAULT_SHOW = 10
 
 
 class Options(NamedTuple):
@@ -4348,7 +4359,8 @@ class Options(NamedTuple):
     command: Literal["check", "archive"] = "check"
     folders: Sequence[str] = ()
     all: bool = False
-    show: int = 0
+    show: int = DEFAULT_SHOW
+    is_show_given: bool = False
     unit: Unit = "bytes"
     json: bool = False
     hook: bool = False
@@ -4404,6 +4416,46 @@ class Run(NamedTuple):
         return [problem for report in self.reports for problem in report.unread]
 
 
+def has_code(findings: Iterable[Finding], *codes: Code) -> bool:
+    return any(finding.code in codes for finding in findings)
+
+
+def problem_text(problem: Problem) -> str:
+    """The message, after its path unless it starts with that."""
+    if problem.message.startswith(problem.path):
+        return problem.message
+    return f"{problem.path}: {problem.message}"
+
+
+# ======================================================================================
+# Reports, part 2: the screen, and rows that fit it
+# ======================================================================================
+
+
+# Bold is for a heading, red for what does not load, yellow for other findings, and green for what is well.
+Colour = Literal["bold", "red", "yellow", "green"]
+ANSI_BY_COLOUR: dict[Colour, int] = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
+GAP = "  "  # between columns
+ELLIPSIS = "..."
+COMMA = ", "
+MOST_CONTINUED = 4  # rows that may go on in another line; the worst come last, and get those
+COST_OF_A_LINE = 3  # a name that needs a line to itself is as bad as this many rows that are cut short
+
+
+class Phrase(NamedTuple):
+    text: str
+    colour: Colour | None = None
+
+
+class Row(NamedTuple):
+    """One folder among several."""
+
+    name: str
+    figure: Phrase
+    phrases: list[Phrase]  # the gravest first, as the last may not fit
+    remarks: Sequence[str] = ()  # each gets a line under it
+
+
 def visible(text: str) -> str:
     """Names and text come from files, so nothing in them may steer the terminal."""
     escapes = {ord(character): ascii(character)[1:-1] for character in set(text) if not character.isprintable()}
@@ -4417,12 +4469,6 @@ def with_tilde(path: str) -> str:
     return path
 
 
-def problem_text(problem: Problem) -> str:
-    if problem.message.startswith(problem.path):
-        return problem.message
-    return f"{problem.path}: {problem.message}"
-
-
 class Screen:
     """One output stream, and what it can show. The stream is None if it was closed before we started."""
 
@@ -4430,48 +4476,175 @@ class Screen:
         self.stream = stream or TextIOWrapper(BytesIO(), "utf-8")  # which nobody reads
         self.show = show
         self.encoding = getattr(stream, "encoding", None) or "utf-8"
+        self.is_terminal = self.stream.isatty()
+        is_old_console = sys.platform == "win32" and "WT_SESSION" not in os.environ
+        is_plain = os.environ.get("NO_COLOR") or os.environ.get("TERM") == "dumb" or is_old_console
+        self.has_colour = self.is_terminal and not is_plain
+
+    @cached_property
+    def width(self) -> int:
+        """A pipe has no limit."""
+        if not self.is_terminal:
+            return sys.maxsize
+        from shutil import get_terminal_size
+
+        return get_terminal_size().columns
 
     def showable(self, text: str) -> str:
         return visible(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
-    def line(self, text: str = "") -> None:
+    def columns(self, text: str) -> int:
+        """How much of a line a text takes. A Chinese character, for one, takes two columns."""
+        shown = self.showable(text)
+        return len(shown) + sum(east_asian_width(character) in ("W", "F") for character in shown)
+
+    def clipped(self, text: str, room: int) -> str:
+        if self.columns(text) <= room:
+            return text
+        text = text[:room]
+        while text and self.columns(text + ELLIPSIS) > room:
+            text = text[:-1]
+        return text + ELLIPSIS
+
+    def phrases(self, *phrases: Phrase) -> None:
         """Print one line as it is, however long."""
-        self.stream.write(self.showable(text) + "\n")
+        for text, colour in phrases:
+            shown = self.showable(text)
+            if colour and self.has_colour:
+                shown = f"\x1b[{ANSI_BY_COLOUR[colour]}m{shown}\x1b[0m"
+            self.stream.write(shown)
+        self.stream.write("\n")
 
-    def prose(self, text: str) -> None:
-        """Print a sentence, wrapped if this is a terminal."""
-        lines = [text]
-        if self.stream.isatty():
-            from shutil import get_terminal_size
-            from textwrap import wrap
+    def line(self, text: str = "", colour: Colour | None = None) -> None:
+        self.phrases(Phrase(text, colour))
 
-            width = get_terminal_size().columns
-            lines = wrap(visible(text), width, subsequent_indent="    ", break_long_words=False, break_on_hyphens=False)
+    def prose(self, text: str, colour: Colour | None = None, *, lead: str = "") -> None:
+        """Print sentences after a lead, such as an indent. A terminal gets them wrapped, and ~ for the home."""
+        lines = [lead + text]
+        if self.is_terminal:
+            from textwrap import TextWrapper
+
+            home = os.path.expanduser("~")
+            short = re.sub(rf"(?<!\S){re.escape(home)}(?=[/\\])", "~", text)
+            indent = " " * min(len(lead), self.width // 2)
+            wrapper = TextWrapper(self.width, lead, indent, break_long_words=False, break_on_hyphens=False)
+            lines = wrapper.wrap(self.showable(short))
         for line in lines:
-            self.line(line)
+            self.line(line, colour)
 
     def names(self, title: str, names: Sequence[str]) -> None:
         """Print a list, capped by --show."""
         if names:
-            self.prose(f"  {title}: {len(names)}")
+            self.line(f"  {title}: {len(names)}")
         for name in self.capped(names):
             self.line(f"    {name}")
 
     def capped(self, names: Sequence[str]) -> Sequence[str]:
         if len(names) <= self.show:
             return names
-        return [*names[: self.show], f"... and {len(names) - self.show} more (--show N)"]
+        return [*names[: self.show], more_text(len(names) - self.show)]
 
-    def step(self, advice: str, command: str) -> None:
+    def step(self, advice: str, *commands: str) -> None:
+        """What to type or paste is never wrapped."""
         self.prose(advice)
-        self.line(f"  {command}")
+        for command in commands:
+            self.line(f"  {command}")
+
+
+def more_text(number: int) -> str:
+    return f"{ELLIPSIS} and {number:,} more (--show N)"
+
+
+def print_rows(out: Screen, rows: Sequence[Row]) -> None:
+    """Of the rows whose phrases do not fit, the last few go on in another line, and the others end in dots."""
+    figure_width = max(len(row.figure.text) for row in rows)
+    shared_room = out.width - figure_width - 2 * len(GAP)
+    name_width = best_name_width(out, rows, shared_room)
+    room = shared_room - name_width
+    continued = [row for row in rows if fitted(row.phrases, room) != row.phrases][-MOST_CONTINUED:]
+    for row in rows:
+        name = row.name
+        if out.columns(name) > name_width:
+            out.line(out.clipped(name, out.width))
+            name = ""
+        padding = " " * (name_width - out.columns(name) + figure_width - len(row.figure.text))
+        opening = [Phrase(name + padding + GAP), row.figure, Phrase(GAP)]
+        if row in continued:
+            first = leading_phrases(row.phrases, room - len(","))
+            rest = fitted(row.phrases[len(first) :], out.width)
+            indent = out.width - max(room, length_of(rest))
+            out.phrases(*opening, *with_commas(first), Phrase(","))
+            out.phrases(Phrase(" " * indent), *with_commas(rest))
+        else:
+            out.phrases(*opening, *with_commas(fitted(row.phrases, room)))
+        for remark in row.remarks:
+            out.line(out.clipped(f"    {remark}", out.width))
+
+
+def best_name_width(out: Screen, rows: Sequence[Row], shared_room: int) -> int:
+    """The width that leaves the fewest names and phrases without room. Each row's first phrase must fit."""
+    name_widths = [out.columns(row.name) for row in rows]
+    lengths = [length_of(row.phrases) for row in rows]
+    least_room = max(length_of([row.phrases[0], Phrase(ELLIPSIS)]) for row in rows)
+
+    def cost(width: int) -> int:
+        long_names = sum(name_width > width for name_width in name_widths)
+        long_rows = sum(length > shared_room - width for length in lengths)
+        return COST_OF_A_LINE * long_names + long_rows
+
+    return min(sorted({0, *(width for width in name_widths if width <= shared_room - least_room)}), key=cost)
+
+
+def length_of(phrases: Iterable[Phrase]) -> int:
+    return len(COMMA.join(phrase.text for phrase in phrases))
+
+
+def leading_phrases(phrases: list[Phrase], room: int) -> list[Phrase]:
+    """As many as fit the room, but at least one."""
+    count = len(phrases)
+    while count > 1 and length_of(phrases[:count]) > room:
+        count -= 1
+    return phrases[:count]
+
+
+def fitted(phrases: list[Phrase], room: int) -> list[Phrase]:
+    """All of them or, if there is no room for that, the first ones and dots."""
+    if leading_phrases(phrases, room) == phrases:
+        return phrases
+    return [*leading_phrases(phrases, room - len(COMMA + ELLIPSIS)), Phrase(ELLIPSIS)]
+
+
+def with_commas(phrases: Sequence[Phrase]) -> list[Phrase]:
+    pieces = [phrases[0]]
+    for phrase in phrases[1:]:
+        pieces += [Phrase(COMMA), phrase]
+    return pieces
+
+
+def row_name(run: Run, path: str) -> str:
+    """A folder's project if that leads to it. If not, its name under projects/, or else its path."""
+    argument = run.arguments.get(path, path)
+    if argument == path and has_a_slug(path):
+        return parent_name(path)
+    return with_tilde(argument)
+
+
+def folders_text(run: Run, number: int) -> str:
+    """How many folders there are and, under --all, where we looked."""
+    text = counted(number, "folder")
+    if run.searched:
+        text += " under " + " and ".join(map(with_tilde, run.searched))
+        if not all(any(lies_in(report.path, config) for config in run.searched) for report in run.reports):
+            text += " and elsewhere"
+    return text
 
 
 # ======================================================================================
-# Reports, part 2: commands to paste
+# Reports, part 3: commands and requests to paste
 # ======================================================================================
 
 
+PROGRAM = "memory-reach"
 # What cmd, PowerShell or Git Bash acts on even between double quotes, or what cannot be shown.
 LIVE_IN_QUOTES = '[%!$`"\u201c-\u201e]|' + CONTROL
 
@@ -4512,15 +4685,38 @@ def python_command(script: str) -> str:
     return f'{python_name()} -I -c "{script}"'
 
 
+def our_file() -> str:
+    """Its path or, if Python was given our text through a pipe or with -c, the name to save it under."""
+    with suppress(NameError):
+        if os.path.isfile(__file__):
+            return __file__
+    return "memory_reach.py"
+
+
+def installed_command() -> str | None:
+    """If this run was started as `memory-reach`: that name or, if PATH does not lead to it, its path."""
+    directory, name = os.path.split(sys.argv[0])
+    if name not in (PROGRAM, f"{PROGRAM}.exe"):
+        return None
+    from shutil import which
+
+    on_path = which(PROGRAM)
+    if on_path and same_place(os.path.dirname(on_path), directory):
+        return PROGRAM
+    if sys.platform != "win32" and which(sys.argv[0]):  # PowerShell runs no path that needs quotes
+        return quoted(os.path.abspath(sys.argv[0]))
+    return None
+
+
 def our_command(*words: str) -> str:
-    """This program with these arguments."""
-    words = (__file__, *words)
-    if sys.platform == "win32" and re.search(LIVE_IN_QUOTES, "".join(words)):
-        arguments = ", ".join(map(python_literal, words))
+    """This program, spelled as this run was started, with these arguments."""
+    if sys.platform == "win32" and re.search(LIVE_IN_QUOTES, "".join([our_file(), *words])):
+        arguments = ", ".join(map(python_literal, [our_file(), *words]))
         return python_command(
             f"import runpy, sys; sys.argv = [{arguments}]; runpy.run_path(sys.argv[0], run_name='__main__')"
         )
-    return " ".join([python_name(), *map(quoted, words)])
+    program = installed_command() or f"{python_name()} {quoted(our_file())}"
+    return " ".join([program, *map(quoted, words)])
 
 
 def command_on(options: Options, *words: str) -> str:
@@ -4559,18 +4755,62 @@ def python_literal(path: str) -> str:
     return f"'{escaped}'"
 
 
+def check_until_clean(options: Options, argument: str) -> str:
+    command = command_on(options, "check", argument, "--strict")
+    if "`" in command:  # which would end the code span
+        command = f"``` {command} ```"
+    else:
+        command = f"`{command}`"
+    return f"Then run {command} and fix what it finds until it exits 0."
+
+
+def in_quotes(path: str) -> str:
+    escaped = path.replace('"', '\\"')
+    return f'"{escaped}"'
+
+
+# The wording of these two requests was measured on real indexes. The client asks no permission for a name in .md.
+
+
+def edit_request(options: Options, folder: str, argument: str) -> str:
+    return (
+        f"In {in_quotes(folder)}, copy {INDEX} to a new name that starts with a dot and ends in .md. "
+        f"{check_until_clean(options, argument)} "
+        "Keep the standing rules (what to always or never do) in the index, in words, and the entries for feedback "
+        "and user notes too. If they do not all fit, keep those that matter most whole, and tell me what you left "
+        "out. Move other text into notes word for word, and delete no fact."
+    )
+
+
+def merge_request(options: Options, stray: Stray, argument: str) -> str:
+    return (
+        f"I copied the notes of {in_quotes(stray.path)} into {in_quotes(stray.destination)}, except files of the "
+        f"same name. Merge each of those that differs into the second folder, {INDEX} included, and change nothing "
+        f"in the first. Delete no fact. {check_until_clean(options, argument)} "
+        "Keep the standing rules (what to always or never do) in the index, in words."
+    )
+
+
 # ======================================================================================
-# Reports, part 3: `check` on each folder
+# Reports, part 4: `check` on one folder
 # ======================================================================================
 
+
+BAR_WIDTH = 30
+CHART_ROWS = {
+    "step 1": "named in the index",
+    "step 2": "named by a file at step 1",
+    "step 3": "buried",
+    "step 4+": "buried",
+    "no route": "buried",
+}
 WHY_IT_IS_NO_ROUTE: dict[Fate, str] = {
-    "past-cut": "past the cut, in a line that does not load",
+    "past-cut": "in a line that does not load",
     "comment": "in a comment, which does not load",
     "frontmatter": "in frontmatter, which does not load",
-    "loaded": "by a file that has no route itself",
+    "loaded": "but nothing leads to that file",
     "ambiguous": "by a name that fits another note too",
 }
-CHART_LABELS = ("step 1", "step 2", "step 3", "step 4+", "no route")
 
 
 def percentage(part: int, whole: int) -> int:
@@ -4587,7 +4827,7 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
     """People grep for these three lines: their wording is fixed."""
     index = audit.index_size
     counts = audit.counts
-    out.line(audit.path)
+    out.line(audit.path, "bold")
     out.line(
         f"  {INDEX} (as measured): {index.lines} lines, {index.size_in(unit):,} {unit}; "
         f"{index.lines_past_cut} line(s) past the load cut ({MAX_LINES} lines / {MAX_SIZE:,} {unit})"
@@ -4596,13 +4836,17 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
         f"  notes: {counts.notes}   named in the loaded index: {counts.in_index}   "
         f"named by a file the index names: {counts.via_file}   listed in the archive tier: {counts.in_archive}"
     )
+    colour: Colour | None = None
+    if counts.beyond:
+        colour = "red"
     share = percentage(counts.beyond, counts.notes)
-    out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)")
+    out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
     if other := audit.other_unit:
-        out.prose(
-            f"  --unit {OTHER_UNIT[unit]} gives {other.lines_past_cut} line(s) past the cut and {other.beyond} buried; "
-            "chars is the client's exact cut, and bytes the cautious default"
-        )
+        measure = "Counted in bytes, as by default"
+        if unit == "bytes":
+            measure = "As Claude Code itself counts"
+        figures = f"{counted(other.lines_past_cut, 'line')} cut, {other.beyond} buried"
+        out.prose(f"{measure} (--unit {OTHER_UNIT[unit]}): {figures}", lead="  ")
 
 
 def print_chart(out: Screen, audit: Audit) -> None:
@@ -4611,52 +4855,79 @@ def print_chart(out: Screen, audit: Audit) -> None:
     by_step = Counter(min(route.steps, 4) for route in audit.notes.values() if route)
     counts = [by_step[1], by_step[2], by_step[3], by_step[4], audit.counts.no_route]
     out.line()
-    for label, count in zip(CHART_LABELS, counts):
+    for (label, meaning), count in zip(CHART_ROWS.items(), counts):
         length = ceil(BAR_WIDTH * count / max(audit.counts.notes, 1))
         row = f"  {label:<12}{'#' * length:.<{BAR_WIDTH}} {count:>6}"
-        if count and label in CHART_LABELS[REACH:]:
-            row += "  buried"
-        out.line(row)
-    out.line()
+        if count:
+            row += GAP + meaning
+        out.line(out.clipped(row, out.width))
 
 
-def buried_names(audit: Audit) -> list[str]:
+def print_buried(out: Screen, audit: Audit) -> None:
     """Those that the index names past the cut are marked, as their remedy is another."""
     names = []
     for name in audit.buried:
         if name in audit.named_past_cut:
-            names.append(f"{name} (named past the cut)")
-        else:
-            names.append(name)
-    return names
+            name += " (named in a line that does not load)"
+        names.append(name)
+    if names:
+        out.line()
+    out.names("buried", names)
 
 
-def print_findings(out: Screen, findings: Iterable[Finding], most: int) -> None:
-    """Up to `most` of each kind."""
-    for code, group in group_by(lambda finding: finding.code, findings).items():
-        shown = [finding for finding in group if not finding.private]
-        if out.show:
-            shown = group[:most]
-        for finding in shown:
-            out.prose(f"  {code}: {file_and_line(finding.file, finding.line)}: {finding.message}")
+def colour_of(code: Code) -> Colour:
+    if code in ("past-cut", "stranded"):
+        return "red"
+    return "yellow"
+
+
+def finding_groups(findings: Iterable[Finding]) -> Iterable[list[Finding]]:
+    """Those of one code, unless they need different advice."""
+    return group_by(lambda finding: finding.code + finding.advice, findings).values()
+
+
+def heading_of(group: Sequence[Finding]) -> str:
+    """It names no note."""
+    first = group[0]
+    if wording := WORDING_BY_CODE.get(first.code):
+        return f"{first.code}: {counted(len(group), wording.one, wording.many)}"
+    return f"{first.code}: {first.fact}"
+
+
+def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
+    """For each code: the fact, its places, and the advice once."""
+    for group in finding_groups(findings):
+        shown = group[: out.show] or [finding for finding in group if not finding.private]
+        spots = [(file_and_line(finding.file, spot.line), spot.text) for finding in shown for spot in finding.spots]
+        width = max((len(place) for place, _ in spots), default=0)
+        out.line()
+        out.prose(heading_of(group), colour_of(group[0].code))
+        for place, text in spots:
+            out.prose(text, lead=f"  {out.showable(place):<{width}}  ")
         if len(shown) < len(group):
-            out.line(f"  {code}: {len(group) - len(shown)} more not shown")
+            out.line(f"  {more_text(len(group) - len(shown))}")
+        out.prose(group[0].advice, lead="  help: ")
 
 
-def print_why(out: Screen, why: Why) -> None:
-    verdict = "has no route: nothing names it."
-    if why.steps:
-        verdict = f"is at step {why.steps} (a note past step {REACH} is buried):"
-    elif why.mentions:
-        verdict = "has no route, though it is named:"
+def print_why(out: Screen, why: Why, audit: Audit) -> None:
+    lost_lines = [finding.line for finding in audit.findings if finding.code == "past-cut" and finding.line]
     out.line()
-    out.line(f"  {why.note} {verdict}")
     for mention in why.mentions:
-        place = file_and_line(mention.file, mention.line)
-        if why.steps:
-            out.line(f"    {place} names {mention.names}")
-        else:
-            out.line(f"    {place}, {WHY_IT_IS_NO_ROUTE[mention.fate]}")
+        text = f"{file_and_line(mention.file, mention.line)} names {mention.names}"
+        is_lost = (mention.line or 0) >= min(lost_lines, default=sys.maxsize)
+        if mention.fate == "past-cut" and not is_lost:
+            text += f", in a line that loads, but past the {MAX_SIZE:,} bytes that are counted"
+        elif not why.steps:
+            text += f", {WHY_IT_IS_NO_ROUTE[mention.fate]}"
+        out.prose(text, lead="  ")
+    if why.steps and why.steps <= REACH:
+        out.prose(f"{why.note} is at step {why.steps}: in reach", "green")
+    elif why.steps:
+        out.prose(f"{why.note} is at step {why.steps}, more than {REACH} from the index: buried", "red")
+    elif why.mentions:
+        out.prose(f"{why.note} has no route from the index: buried", "red")
+    else:
+        out.prose(f"{why.note} is named in no file: buried", "red")
 
 
 def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
@@ -4666,226 +4937,367 @@ def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
         out.line(row(match.prefix, match.substring, match.as_written, match.normalized, match.lost))
     for match in matches:
         if not match.prefix.endswith("/"):
-            out.line(f"  {match.prefix} lacks its final slash, so it matches nothing; write {match.prefix}/")
+            out.prose(f"{match.prefix} lacks its final slash, so it matches nothing; write {match.prefix}/", lead="  ")
             out.names("siblings lost", [f"{name} ({count})" for name, count in match.siblings.items()])
+
+
+def print_in_full(out: Screen, audit: Audit, unit: Unit) -> None:
+    print_summary(out, audit, unit)
+    print_chart(out, audit)
+    print_buried(out, audit)
+    print_findings(out, audit.findings)
+
+
+def print_in_short(out: Screen, audit: Audit, unit: Unit) -> None:
+    """For one folder among several, with no advice."""
+    print_summary(out, audit, unit)
+    if audit.buried and out.show:
+        out.prose(", ".join(out.capped(audit.buried)), lead="  buried: ")
+    for group in finding_groups(audit.findings):
+        out.prose(heading_of(group), lead="  ")
+
+
+# ======================================================================================
+# Reports, part 5: `check` on several folders
+# ======================================================================================
+
+
+# What a row says for each finding, the gravest first. Where there are two forms, it counts them.
+TROUBLE_BY_CODE: dict[Code, str | tuple[str, str]] = {
+    "merge-conflict": "merge conflict",
+    "hidden-entry": ("hidden entry", "hidden entries"),
+    "stale-archive": "archive out of date",
+    "dead-link": ("dead link", "dead links"),
+    "near-cut": "index nearly full",
+    "encoding": ("file not UTF-8", "files not UTF-8"),
+    "conflict-copy": ("sync conflict", "sync conflicts"),
+    "duplicate-entry": ("duplicate entry", "duplicate entries"),
+    "long-file": ("long note", "long notes"),
+    "partly-scanned": ("huge note", "huge notes"),
+}
+
+
+def buried_in(audit: Audit) -> int:
+    """In a folder that nothing loads, no note counts as buried, since no archive would bring it back."""
+    if has_code(audit.findings, "stranded"):
+        return 0
+    return audit.counts.beyond
+
+
+def severity(audit: Audit) -> tuple[int, int]:
+    """How much fails to load, and then how many findings there are."""
+    lost_notes = audit.counts.beyond
+    if has_code(audit.findings, "stranded", "no-project"):
+        lost_notes = audit.counts.notes
+    return lost_notes + audit.lines_not_loaded, len(audit.findings)
+
+
+def troubles_of(audit: Audit, unit: Unit) -> Iterator[Phrase]:
+    codes = Counter(finding.code for finding in audit.findings)
+    if codes["stranded"]:
+        yield Phrase("never loaded", "red")
+    if codes["no-project"]:
+        yield Phrase("no project here", "yellow")
+    if buried_in(audit):
+        yield Phrase(f"{audit.counts.beyond:,} buried", "red")
+    if audit.lines_not_loaded:
+        yield Phrase(counted(audit.lines_not_loaded, "index line") + " cut", "red")
+    if audit.unread:
+        yield Phrase(f"{len(audit.unread):,} not readable", "red")
+    for code, trouble in TROUBLE_BY_CODE.items():
+        if not codes[code]:
+            continue
+        if not isinstance(trouble, str):
+            trouble = counted(codes[code], *trouble)
+        yield Phrase(trouble, "yellow")
+    if audit.other_unit and audit.other_unit.beyond != audit.counts.beyond:
+        yield Phrase(f"{audit.other_unit.beyond:,} buried by --unit {OTHER_UNIT[unit]}")
+
+
+def print_audit_rows(out: Screen, options: Options, run: Run) -> None:
+    """The worst comes last. A pair keeps its order: the old folder, and then the project."""
+    audits = run.audits
+    if not run.pair:
+        audits.sort(key=severity)
+    rows = []
+    for audit in audits:
+        troubles = list(troubles_of(audit, options.unit)) or [Phrase("ok", "green")]
+        rows.append(Row(row_name(run, audit.path), Phrase(counted(audit.counts.notes, "note ", "notes")), troubles))
+    if run.pair and not holds_memory(run.pair.destination):
+        rows.append(Row(with_tilde(str(run.pair.project)), Phrase("0 notes"), [Phrase("no memory yet")]))
+    if rows:
+        print_rows(out, rows)
+        out.line()
+
+
+def is_all_well(options: Options, run: Run) -> bool:
+    has_trouble = any(audit.buried or audit.findings for audit in run.audits)
+    return not (has_trouble or run.strays or run.warnings or run.profiles or exit_code(options, run))
+
+
+def totals_text(options: Options, run: Run) -> str:
+    notes = sum(audit.counts.notes for audit in run.audits)
+    buried = sum(map(buried_in, run.audits))
+    never_loaded = sum(audit.counts.notes for audit in run.audits if has_code(audit.findings, "stranded"))
+    verb = "hold"
+    if len(run.audits) == 1:
+        verb = "holds"
+    sentences = [f"{folders_text(run, len(run.audits))} {verb} {counted(notes, 'note')}."]
+    if is_all_well(options, run):
+        sentences.append("Nothing is wrong.")
+    elif buried:
+        share = f"({percentage(buried, notes)}%)"
+        sentences.append(counted(buried, f"{share} is", f"{share} are"))
+        sentences.append(f"buried: more than two steps from the part of {INDEX} that loads.")
+    elif not never_loaded:
+        sentences.append("None is buried.")
+    if never_loaded:
+        sentences.append(f"{counted(never_loaded, 'note is', 'notes are')} never loaded.")
+    if run.errors:
+        sentences.append(f"{len(run.errors):,} more could not be checked.")
+    return " ".join(sentences)
 
 
 def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
     for drift in drifts:
         if not drift.in_baseline:
-            out.line(f"{drift.path} has no counterpart in the baseline, which matches folders by path")
+            out.prose(f"{drift.path} has no counterpart in the baseline, which matches folders by path")
         elif drift.gone:
-            out.line(f"Since the baseline: {drift.path} has vanished")
+            out.prose(f"Since the baseline: {drift.path} has vanished")
         elif drift.is_worse or drift.recovered:
-            out.line(f"Since the baseline: {drift.path}")
+            out.prose(f"Since the baseline: {drift.path}")
         out.names("vanished", drift.vanished)
         out.names("newly buried", drift.newly_buried)
         out.names("recovered", drift.recovered)
     if not any(drift.in_baseline for drift in drifts):
         out.prose("No folder matched the baseline, so nothing was compared; save a new one from here.")
     elif not any(drift.is_worse for drift in drifts):
-        out.line("Since the baseline: nothing vanished and nothing is newly buried.")
-    out.line()
+        out.prose("Since the baseline: nothing vanished and nothing is newly buried.")
 
 
-def print_folder(out: Screen, report: Report, unit: Unit, in_short: bool) -> None:
-    if listing := report.listing:
-        out.line(listing.path)
-        out.line(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
-    elif audit := report.audit:
-        print_summary(out, audit, unit)
-        if report.why:
-            print_why(out, report.why)
-        elif in_short:
-            if audit.buried and out.show:
-                out.prose(f"  buried: {', '.join(out.capped(audit.buried))}")
-            print_findings(out, audit.findings, 1)
-        else:
-            print_chart(out, audit)
-            out.names("buried", buried_names(audit))
-            print_findings(out, audit.findings, out.show)
-    else:
+# ======================================================================================
+# Reports, part 6: memory that a project left behind
+# ======================================================================================
+
+
+def guess_text(guess: Stray) -> str:
+    day = time.strftime("%Y-%m-%d", time.localtime(max(guess.written, 0)))
+    return f"{counted(guess.notes, 'note')}, last written {day}; {guess.guessed_from}"
+
+
+def pairing_command(options: Options, stray: Stray) -> str:
+    return command_on(options, "check", stray.path, str(stray.project))
+
+
+def print_guesses(out: Screen, options: Options, run: Run) -> None:
+    """A guess is only named. Whether it is right is for the person to say."""
+    guesses = [stray for stray in run.strays if stray.guessed_from]
+    for project, shown in group_by(lambda guess: str(guess.project), guesses[: out.show]).items():
+        which = "this folder"
+        advice = "If so, this says how to bring the notes over:"
+        if len(shown) > 1:
+            which = "one of these folders"
+            advice = "If so, the command for that one says how to bring its notes over:"
+        out.prose(f"{with_tilde(project)} may have left {which} behind:")
+        for guess in shown:
+            out.prose(guess_text(guess), lead=f"  {out.showable(parent_name(guess.path))}  ")
+        out.step(advice, *(pairing_command(options, guess) for guess in shown))
+    if len(guesses) > out.show:
+        out.prose(f"Folders that may have been left behind: {len(guesses) - out.show} more (--show N)")
+
+
+def print_handover(out: Screen, options: Options, run: Run, handover: Handover) -> None:
+    """The steps that are still open: the copy or, once that is done, the merge and the retirement."""
+    stray = handover.stray
+    if not run.pair and stray.path not in run.arguments:  # or else its own report is above
+        out.prose(f"Nothing loads the notes in {stray.path}.", "red")
+    if handover.missing:
+        what = INDEX
+        if notes := [name for name in handover.missing if name != INDEX]:
+            what = f"the {counted(len(notes), 'note')}"
+        target = with_tilde(stray.project or stray.destination)
+        advice = f"To copy {what} to {target} (this overwrites nothing), run this and then check again:"
+        out.step(advice, copy_command(stray.path, stray.destination))
         return
-    if report.prefixes:
-        print_prefixes(out, report.prefixes)
-    out.line()
+    opening = "Unless"
+    if handover.differing:
+        files = counted(len(handover.differing), "file differs", "files differ")
+        out.prose(f"The notes are copied, but {files} in the two folders: {', '.join(out.capped(handover.differing))}.")
+        request = merge_request(options, stray, run.arguments[stray.destination])
+        out.step("To have your agent merge them, paste this into Claude Code:", request)
+        opening = "After that, unless"
+    else:
+        out.prose("The notes are copied, and the old folder holds nothing that the new one lacks.")
+    if handover.retirement:
+        advice = f"{opening} another machine or a container uses the old folder, retire it (this only renames it):"
+        print_retirement(out, handover.retirement, advice)
 
 
-# ======================================================================================
-# Reports, part 4: the last screen of `check`
-# ======================================================================================
-
-
-# What the table says for each finding, the gravest first.
-TROUBLE_BY_CODE = {
-    "no-project": "project not found",
-    "stranded": "never loaded",
-    "merge-conflict": "merge conflict",
-    "past-cut": "index too long",
-    "unindexed": "notes not indexed",  # no finding, but the usual cause of buried notes
-    "hidden-entry": "hidden entries",
-    "stale-archive": "stale archive",
-    "dead-link": "dead links",
-    "encoding": "not UTF-8",
-    "conflict-copy": "sync conflicts",
-    "duplicate-entry": "double entries",
-    "near-cut": "index nearly full",
-    "long-file": "long file",
-    "partly-scanned": "huge note",
-}
-
-
-def is_never_loaded(findings: Iterable[Finding]) -> bool:
-    return any(finding.code in ("no-project", "stranded") for finding in findings)
-
-
-def notes_never_loaded(audit: Audit) -> int:
-    if is_never_loaded(audit.findings):
-        return audit.counts.notes
-    return 0
-
-
-def severity(audit: Audit) -> int:
-    """How much fails to load."""
-    lost_notes = notes_never_loaded(audit) or audit.counts.beyond
-    return lost_notes + audit.lines_not_loaded
-
-
-def what_is_wrong(audit: Audit) -> str:
-    codes: set[str] = {finding.code for finding in audit.findings}
-    if len(audit.buried) > len(audit.named_past_cut):
-        codes.add("unindexed")
-    troubles = [trouble for code, trouble in TROUBLE_BY_CODE.items() if code in codes]
-    if len(troubles) > 2:
-        troubles[2:] = ["..."]
-    return ", ".join(troubles)
-
-
-def print_table(out: Screen, run: Run, troubled: Sequence[Audit]) -> None:
-    """Each row shows the figures that decide its rank, and ends in an argument that leads to its folder."""
-    width = max(len("what is wrong"), *(len(what_is_wrong(audit)) for audit in troubled))
-    out.line(f"buried  unloaded  lines cut  {'what is wrong':<{width}}  project")
-    for audit in troubled:
-        figures = f"{audit.counts.beyond:>6}  {notes_never_loaded(audit):>8}  {audit.lines_not_loaded:>9}"
-        out.line(f"{figures}  {what_is_wrong(audit):<{width}}  {with_tilde(run.arguments[audit.path])}")
-
-
-def totals_line(options: Options, run: Run, troubled: Sequence[Audit]) -> str:
-    notes = sum(audit.counts.notes for audit in run.audits)
-    buried = [audit.counts.beyond for audit in troubled if audit.buried]
-    never_loaded = [audit.counts.notes for audit in troubled if is_never_loaded(audit.findings)]
-    line = f"Total: {counted(len(run.audits), 'folder')}, {counted(notes, 'note')}, "
-    line += f"{sum(buried)} buried ({percentage(sum(buried), notes)}%)"
-    if buried:
-        line += f" in {counted(len(buried), 'folder')}"
-    if never_loaded:
-        line += f"; {counted(sum(never_loaded), 'note')} never loaded, in {counted(len(never_loaded), 'folder')}"
-    line += f"; {len(run.audits) - len(troubled)} healthy"
-    if run.errors:
-        line += f"; {len(run.errors)} not checked"
-    elif not (troubled or run.strays or run.warnings or exit_code(options, run)):
-        line += ". Nothing is wrong."
-    return line
-
-
-def stray_text(stray: Stray) -> str:
-    if stray.guessed_from:
-        day = time.strftime("%Y-%m-%d", time.localtime(max(stray.written, 0)))
-        folder = f"{stray.path} ({counted(stray.notes, 'note')}, last written {day})"
-        return f"{folder} may be this project's old folder. That is a guess: {stray.guessed_from}."
-    return f"Nothing loads the memory in {stray.path}. It belongs in {stray.destination}."
-
-
-def print_retirement(out: Screen, retirement: Retirement, opening: str) -> None:
+def print_retirement(out: Screen, retirement: Retirement, advice: str) -> None:
     if retirement.used_by:
         out.prose(f"The old folder stays where it is, as {retirement.used_by} uses it.")
-    elif retirement.linked_from:
-        link = retirement.linked_from
-        out.prose(f"The old folder stays for now, as {link} links into it. Point that link at a copy, and check again.")
+    elif link := retirement.linked_from:
+        out.prose(f"Do not rename the old folder yet: {link} links into it. Point that at a copy, and check again.")
     else:
-        advice = f"{opening}, retire the old folder, unless another machine or a container uses it:"
         out.step(advice, rename_command(retirement.path, retirement.new_path))
 
 
-def print_handover(out: Screen, options: Options, handover: Handover) -> None:
-    stray = handover.stray
-    target = stray.project or stray.destination
-    if handover.missing:
-        advice = f"To copy the notes to {target} (this overwrites nothing), run this, and then check again:"
-        out.step(advice, copy_command(stray.path, stray.destination))
-        return
-    if handover.differing:
-        out.prose(f"The notes are copied, but these differ: {', '.join(out.capped(handover.differing))}.")
-        command = command_on(options, "check", stray.destination, "--strict")
-        out.step(
-            "To have your agent merge them, paste this into Claude Code:",
-            f'I copied the notes of "{stray.path}" into "{stray.destination}", except files of the same name. '
-            f"Then run `{command}`",
-        )
-    if handover.retirement:
-        print_retirement(out, handover.retirement, "After that")
+# ======================================================================================
+# Reports, part 7: the whole of `check`, and what to type next
+# ======================================================================================
 
 
-def print_strays(out: Screen, options: Options, run: Run) -> None:
-    """A guess is only named. Whether it is right is for the person to say."""
-    guesses = [stray for stray in run.strays if stray.guessed_from]
+MOST_STRANDED = 3  # for which a run on several folders gives a command
+
+
+def loads_here(audit: Audit) -> bool:
+    return not has_code(audit.findings, "no-project", "stranded")
+
+
+def needs_an_edit(audit: Audit) -> bool:
+    return loads_here(audit) and any(finding.file == INDEX for finding in audit.findings)
+
+
+def offer_archive(out: Screen, options: Options, run: Run) -> None:
+    loading = [audit for audit in run.audits if not has_code(audit.findings, "stranded")]
+    folders = [audit.path for audit in loading if audit.buried or has_code(audit.findings, "stale-archive")]
+    aim = "bring the archive up to date"
+    if any(audit.buried for audit in loading):
+        aim = "bring the buried notes back"
+    if folders:
+        out.step(f"To {aim}, start with a preview, which writes nothing:", archive_command(options, run, folders))
+
+
+def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
+    (audit,) = run.audits
+    offer_archive(out, options, run)
     if run.retirement:
-        print_retirement(out, run.retirement, "If its project is gone for good")
-    for handover in run.handovers:
-        print_handover(out, options, handover)
-    for guess in guesses[: out.show]:
-        out.prose(stray_text(guess))
-        out.step("If it is, this says how to bring it over:", our_command("check", guess.path, str(guess.project)))
-    if len(guesses) > out.show:
-        out.line(f"... and {len(guesses) - out.show} more guessed (--show N)")
+        print_retirement(out, run.retirement, "Only if its project is gone for good, this renames it:")
+    if needs_an_edit(audit):
+        request = edit_request(options, audit.path, run.arguments[audit.path])
+        out.step("To have your agent edit the index, paste this into Claude Code:", request)
 
 
-def print_steps_after_check(out: Screen, options: Options, run: Run, troubled: Sequence[Audit]) -> None:
-    """`troubled` has the worst last."""
-    # No archive helps a folder that nothing loads.
-    if with_buried := [audit.path for audit in troubled if audit.buried and not is_never_loaded(audit.findings)]:
-        advice = "To bring the buried notes back, start with a preview, which writes nothing:"
-        out.step(advice, archive_command(options, run, with_buried))
-    with_findings = [audit for audit in troubled if audit.has_index and audit.findings]
-    if not with_findings:
-        return
-    worst = with_findings[-1]
-    argument = run.arguments[worst.path]
-    needs_an_edit = any(finding.file == INDEX for finding in worst.findings)
-    if len(run.audits) > 1:
-        out.step("To see all of a folder's findings, each with its advice:", command_on(options, "check", argument))
-    elif needs_an_edit and not is_never_loaded(worst.findings):
-        command = command_on(options, "check", "--strict", argument)
-        out.step(
-            "Editing the index takes judgement. To have your agent do it, paste this into Claude Code:",
-            f"Back up {os.path.join(worst.path, INDEX)} under a name that does not end in .md. "
-            f"Then run `{command}` and fix what it finds until it exits 0. "
-            "Keep every standing rule in the index, and each entry for a feedback or user note. "
-            "Move text into notes word for word, and delete no fact.",
-        )
+def print_steps_for_several(out: Screen, options: Options, run: Run) -> None:
+    """A folder's own report has its advice, so each step but the first leads to one of those."""
+
+    def commands_for(audits: Sequence[Audit]) -> list[str]:
+        return [command_on(options, "check", run.arguments[audit.path]) for audit in audits]
+
+    worst_first = sorted(run.audits, key=severity)[::-1]
+    offer_archive(out, options, run)
+
+    edits = list(filter(needs_an_edit, worst_first))
+    others = [audit for audit in worst_first if loads_here(audit) and not has_only_stale_archive(audit)]
+    if edits:
+        fact = counted(len(edits), "index needs", "indexes need") + " an edit"
+        out.step(f"{fact}. To see what {the_worst(edits)} needs:", *commands_for(edits[:1]))
+    elif others:
+        fact = counted(len(others), "folder has", "folders have") + " other findings"
+        out.step(f"{fact}. To see what {the_worst(others)} needs:", *commands_for(others[:1]))
+
+    with_steps = {handover.stray.path for handover in run.handovers}
+    stranded = [audit for audit in worst_first if has_code(audit.findings, "stranded") and audit.path not in with_steps]
+    if stranded:
+        advice = f"Nothing loads {counted(len(stranded), 'folder')}. To see why, and what to do"
+        if len(stranded) > MOST_STRANDED:
+            advice += ", start with the largest"
+        out.step(f"{advice}:", *commands_for(stranded[:MOST_STRANDED]))
+
+    orphans = [audit for audit in worst_first if has_code(audit.findings, "no-project") and audit not in stranded]
+    if orphans:
+        fact = counted(len(orphans), "folder has", "folders have") + " no project on this machine"
+        advice = "If a project was renamed or moved, run `check` in its new directory. For other cases, see:"
+        out.step(f"{fact}. {advice}", *commands_for(orphans[:1]))
+
+
+def has_only_stale_archive(audit: Audit) -> bool:
+    """True also if it has no finding at all."""
+    return all(finding.code == "stale-archive" for finding in audit.findings)
+
+
+def the_worst(audits: Sequence[Audit]) -> str:
+    if len(audits) == 1:
+        return "it"
+    return "the worst one"
+
+
+def print_profiles(out: Screen, options: Options, run: Run) -> None:
+    for profile in run.profiles:
+        fact = f"Another profile has notes too, in {with_tilde(os.path.join(profile, 'projects'))}."
+        command = command_on(options, "check", "--all")
+        if sys.platform == "win32":  # each of its shells sets a variable in its own way
+            out.step(f"{fact} To check it, set CLAUDE_CONFIG_DIR to {profile}, and run:", command)
+        else:
+            out.step(f"{fact} To check it:", f"CLAUDE_CONFIG_DIR={quoted(profile)} {command}")
+
+
+def print_each_report(out: Screen, options: Options, run: Run, has_rows: bool) -> None:
+    """With rows, a terminal gets nothing more of a folder, unless more was asked for."""
+    is_detail_wanted = not out.is_terminal or options.is_show_given or options.prefix
+    for report in run.reports:
+        if listing := report.listing:
+            out.line(listing.path, "bold")
+            out.line(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
+        elif report.audit and not has_rows:
+            print_in_full(out, report.audit, options.unit)
+        elif report.audit and is_detail_wanted:
+            print_in_short(out, report.audit, options.unit)
+        else:
+            continue
+        if report.prefixes:
+            print_prefixes(out, report.prefixes)
+        out.line()
 
 
 def print_check_report(out: Screen, options: Options, run: Run) -> None:
-    """Every command comes after the table, which may fill the screen."""
-    in_short = len(run.audits) > 1
-    for report in run.reports:
-        print_folder(out, report, options.unit, in_short)
-    troubled = sorted((audit for audit in run.audits if audit.buried or audit.findings), key=severity)
-    has_table = troubled and (in_short or options.all)
-    if has_table:
-        print_table(out, run, troubled)
-    if has_table or (run.audits and not troubled):
-        out.line(totals_line(options, run, troubled))
-        out.line()
+    """What matters most comes last, as the rest may scroll away: the totals, and then what to type."""
+    if options.why:
+        for report in run.reports:
+            if report.audit and report.why:
+                print_summary(out, report.audit, options.unit)
+                print_why(out, report.why, report.audit)
+        return
+
+    is_several = len(run.audits) > 1
+    has_rows = is_several or run.pair is not None
+    print_each_report(out, options, run, has_rows)
+    if has_rows:
+        print_audit_rows(out, options, run)
+    print_verdict(out, options, run)
     if run.drifts:
         print_drifts(out, run.drifts)
-    print_strays(out, options, run)
-    print_steps_after_check(out, options, run, troubled)
+
+    print_guesses(out, options, run)
+    for handover in run.handovers:
+        print_handover(out, options, run, handover)
+    if run.pair:  # its steps come first, and may end the other troubles
+        return
+    if is_several or (options.all and run.strays):
+        print_steps_for_several(out, options, run)
+    elif run.audits:
+        print_steps_for_one(out, options, run)
+    print_profiles(out, options, run)
+
+
+def print_verdict(out: Screen, options: Options, run: Run) -> None:
+    if run.pair or not run.audits:
+        return
+    if len(run.audits) > 1 or options.all:
+        out.prose(totals_text(options, run))
+        if not is_all_well(options, run):
+            out.line()
+    elif is_all_well(options, run):
+        out.line("Nothing is wrong in this folder.", "green")
 
 
 # ======================================================================================
-# Reports, part 5: `archive`
+# Reports, part 8: `archive`
 # ======================================================================================
+
+
+COLOUR_BY_STATE: dict[State, Colour] = {"confirmed": "green", "failed": "red"}
+MAX_QUOTE = 500  # characters of an index line that has stopped loading
 
 
 def has_work(archived: Archived) -> bool:
@@ -4897,96 +5309,172 @@ def was_changed(archived: Archived) -> bool:
     return archived.after is not None and any(outcome.changed for outcome in archived.changes)
 
 
-def was_created(archived: Archived) -> bool:
-    """Whether this run made the archive, which --force does over another's file."""
-    return was_changed(archived) and archived.details.is_first
-
-
 def removed_text(lines: int) -> str:
-    return f"removed from the archive: {counted(lines, 'line')} that may be yours; see the .kept backup in {BACKUPS}"
+    """The same words serve for a plan and for what was done, and fit under a row."""
+    return f"{counted(lines, 'archive line')} removed, maybe yours: see {BACKUPS}/*.kept"
 
 
-def lines_past_cut_text(reach: Reach) -> str:
-    text = lost_lines_text(reach.lines_past_cut)
-    if reach.lines_naming_no_note:
-        text += f" ({plain_lines_text(reach.lines_naming_no_note)})"
-    return text
-
-
-def print_plan(out: Screen, archived: Archived) -> None:
+def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
+    """What is unusual about a plan."""
     details = archived.details
-    out.line(f"  the archive lists {counted(archived.listed, 'note')}")
-    if archived.listed:
-        out.prose(
-            "  That is all that the loaded index does not name. `check` may count fewer in the archive tier: "
-            "it leaves out those that another note already brings within two steps."
-        )
-    out.names("added", details.added)
-    out.names("dropped", details.dropped)
-    pushed = [f"{number}: {text:.70}" for number, text in details.pushed.items()]
-    out.names("index lines that the pointer pushes past the cut", pushed)
-    if details.carried:
-        out.prose(f"  carried over to its end: {counted(details.carried, 'line')} that someone else added")
+    remarks: list[str] = []
+    if archived.after is None:
+        return remarks
+    fate = "would not load"
+    if is_done:
+        fate = "no longer loads"
+    pushed = [f"{INDEX}:{number} {fate}, to make room: {text:.{MAX_QUOTE}}" for number, text in details.pushed.items()]
+    remarks += pushed[: out.show]
+    if len(pushed) > out.show:
+        remarks.append(f"index lines pushed out to make room: {len(pushed) - out.show} more (--show N)")
     if details.removed:
-        out.prose(f"  {removed_text(details.removed)}")
-    out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
-    if is_never_loaded(archived.findings):
-        out.prose("  Nothing loads this folder, so its notes are still lost; `check` says what to do.")
+        remarks.append(removed_text(details.removed))
+    for number in details.leftovers:
+        remarks.append(f"{INDEX}:{number} still leads to the archive; it is your line, so delete it")
+    return remarks
 
 
-def print_archived(out: Screen, archived: Archived) -> None:
-    out.line(archived.path)
+def print_archived(out: Screen, archived: Archived, is_done: bool) -> None:
+    out.line(archived.path, "bold")
     if not has_work(archived):
         out.line(f"  nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried")
     else:
         for outcome in archived.changes:
+            action = f"{outcome.action} "
             if outcome.state == "unchanged":
-                out.line(f"  unchanged: {outcome.file}")
-            else:
-                out.line(f"  {outcome.state}: {outcome.action} {outcome.file}")
+                action = ""
+            state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
+            out.phrases(Phrase("  "), state, Phrase(f": {action}{outcome.file}"))
             if outcome.backup:
                 out.line(f"    backup: {outcome.backup}")
         if archived.after:
             print_plan(out, archived)
-    for number in archived.details.leftovers:
-        out.prose(f"  {INDEX}:{number} still leads to the archive; that line is yours, so delete it yourself")
+    for remark in remarks_on(out, archived, is_done):
+        out.prose(remark, "yellow", lead="  ")
+    if has_code(archived.findings, "stranded"):
+        out.prose("Nothing loads this folder, so no archive helps; `check` says what does.", "red", lead="  ")
     out.line()
 
 
-def print_archive_totals(out: Screen, run: Run, folders: Sequence[Archived]) -> None:
-    for pointer in {archived.details.pointer for archived in filter(has_work, folders)} - {None}:
-        out.line(f"The pointer line: {pointer}")
-    if len(run.reports) > 1:
-        idle = sum(1 for archived in folders if not has_work(archived))
-        out.line(f"Total: {len(run.reports)} folders, {idle} with nothing to do")
-        counting = [archived for archived in folders if archived.after and not is_never_loaded(archived.findings)]
-        before = sum(archived.beyond_before for archived in counting)
-        after = sum(archived.beyond_after or 0 for archived in counting)
-        out.prose(f"Buried: {before} before, {after} after, in the {len(counting)} that load and did not fail")
-    if too_long := [it.as_loaded for it in folders if it.as_loaded and it.as_loaded.lines_past_cut]:
-        lines = sum(reach.lines_past_cut for reach in too_long)
-        text = lines_past_cut_text(Reach(0, lines, sum(reach.lines_naming_no_note for reach in too_long)))
-        out.prose(f"In {counted(len(too_long), 'folder')}, {text}. `check` says what to do.")
+def print_plan(out: Screen, archived: Archived) -> None:
+    details = archived.details
+    if archived.listed:
+        listed = counted(archived.listed, "note")
+        out.prose(f"the archive lists {listed}: all that no loaded index line names, buried or not", lead="  ")
+    out.names("added", details.added)
+    out.names("dropped", details.dropped)
+    if details.carried:
+        out.prose(f"carried over to its end: {counted(details.carried, 'line')} that someone else added", lead="  ")
+    if not has_code(archived.findings, "stranded"):
+        out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
+
+
+def archive_row(out: Screen, options: Options, run: Run, report: Report) -> Row | None:
+    """None for a folder about which there is nothing to say."""
+    name = row_name(run, report.path)
+    archived = report.archived
+    if report.error or archived is None:
+        return Row(name, Phrase("failed", "red"), [Phrase("see the error below")])
+    remarks = remarks_on(out, archived, options.apply)
+    is_stranded = has_code(archived.findings, "stranded")
+    if not (has_work(archived) or remarks or is_stranded):
+        return None
+
+    state: State = "unchanged"
+    when = "now"
+    if was_changed(archived):
+        state = "confirmed"
+    elif has_work(archived):
+        state = "planned"
+        when = "then"
+    phrases = [Phrase(f"{archived.beyond_before:,} buried, {when} {archived.beyond_after:,}")]
+    if is_stranded:
+        phrases = [Phrase("never loaded", "red")]
+    if archived.listed:
+        phrases.append(Phrase(f"{archived.listed:,} in the archive"))
+    return Row(name, Phrase(state, COLOUR_BY_STATE.get(state)), phrases, remarks)
+
+
+def archive_totals_text(options: Options, run: Run, finished: Sequence[Archived]) -> str:
+    """It counts the buried notes as `check` does."""
+    busy = list(filter(has_work, finished))
+    loading = [archived for archived in finished if not has_code(archived.findings, "stranded")]
+    before = counted(sum(archived.beyond_before for archived in loading), "buried note")
+    after = sum(archived.beyond_after or 0 for archived in loading)
+    folders = folders_text(run, len(run.reports))
+    files = f"In each, only {ARCHIVE} and one line of {INDEX} are touched, with backups in {BACKUPS}/."
+    if not busy:
+        text = f"There is nothing to do in {folders_text(run, len(finished))}."
+    elif options.apply:
+        text = f"{len(busy)} of {folders} changed: {before} before, {after:,} now. {files}"
+    else:
+        text = f"{len(busy)} of {folders} would change: {before} before, {after:,} after. {files}"
+    if run.errors:
+        text += f" That leaves out {len(run.errors)} that failed."
+    if len(loading) < len(finished):
+        text += f" Nothing loads {counted(len(finished) - len(loading), 'folder')}; `check` says what to do."
+    return text
+
+
+def print_lines_still_lost(out: Screen, run: Run, finished: Sequence[Archived]) -> None:
+    lost = {archived.path: archived.as_loaded.lines_past_cut for archived in finished if archived.as_loaded}
+    too_long = [path for path, lines in lost.items() if lines]
+    lines = counted(sum(lost.values()), "index line that does not load", "index lines that do not load")
+    if len(too_long) == 1:
+        out.prose(f"That leaves {row_name(run, too_long[0])} with {lines}; `check` it.", "red")
+    elif too_long:
+        out.prose(f"That leaves {len(too_long)} folders with {lines}; `check` them.", "red")
+
+
+def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> str | None:
+    """Undo takes back every run, so it is a way back only from the one that made the archive."""
+    created = [archived for archived in finished if was_changed(archived) and archived.details.is_first]
+    if not created:
+        return None
+    with_archive = [it for it in finished if it.listed or it.details.pointer or it.details.carried]
+    if len(with_archive) == len(created) and not run.errors:  # so --all would take out no older archive
+        return archive_command(options, run, [archived.path for archived in created], "--undo", "--apply")
+    return command_on(options, "archive", *(run.arguments[it.path] for it in created), "--undo", "--apply")
+
+
+def print_archive_steps(out: Screen, options: Options, run: Run, finished: Sequence[Archived]) -> None:
+    busy = list(filter(has_work, finished))
+    if busy and not options.apply:
+        flags = []
+        if options.undo:
+            flags.append("--undo")
+        if options.force:
+            flags.append("--force")
+        command = archive_command(options, run, [archived.path for archived in busy], *flags, "--apply")
+        out.step("This was a preview. To carry it out:", command)
+    elif undo := undo_command(options, run, finished):
+        out.step("To undo it:", undo)
 
 
 def print_archive_report(out: Screen, options: Options, run: Run) -> None:
     folders = [report.archived for report in run.reports if report.archived]
+    finished = [archived for archived in folders if archived.after]
+    is_several = len(run.reports) > 1
     for archived in folders:
-        if len(folders) == 1 or has_work(archived) or archived.details.leftovers:
-            print_archived(out, archived)
-    print_archive_totals(out, run, folders)
-    planned = [archived.path for archived in folders if has_work(archived)]
-    if planned and not options.apply:
-        flags = [f"--{flag}" for flag in ("undo", "force") if getattr(options, flag)]
-        command = archive_command(options, run, planned, *flags, "--apply")
-        out.step("This was a preview. To carry it out:", command)
-    # Undo takes back every run, so it is no way back from a later one, and --all would take older archives out too.
-    if created := [run.arguments[archived.path] for archived in folders if was_created(archived)]:
-        out.step("To undo it:", command_on(options, "archive", *created, "--undo", "--apply"))
+        if not is_several or (options.is_show_given and has_work(archived)):
+            print_archived(out, archived, options.apply)
+    if is_several:
+        if rows := [row for report in run.reports if (row := archive_row(out, options, run, report))]:
+            print_rows(out, rows)
+            out.line()
+        out.prose(archive_totals_text(options, run, finished))
+
+    has_pointer = any(archived.details.pointer for archived in filter(has_work, finished))
+    if has_pointer and not (is_several and options.apply):
+        out.prose(f"This line of {INDEX} leads to the archive:")
+        out.prose(POINTER, lead="  ")
+    print_lines_still_lost(out, run, finished)
+    print_profiles(out, options, run)
+    print_archive_steps(out, options, run, finished)
 
 
 # ======================================================================================
-# Reports, part 6: JSON and hooks
+# Reports, part 9: JSON
 # ======================================================================================
 
 
@@ -4995,7 +5483,9 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
 
 def fields_of(record: Any, *names: str) -> Json:
     """With no record, each is None."""
-    return {name: record and getattr(record, name) for name in names}
+    if record is None:
+        return dict.fromkeys(names)
+    return {name: getattr(record, name) for name in names}
 
 
 def audit_json(audit: Audit) -> Json:
@@ -5016,10 +5506,20 @@ def audit_json(audit: Audit) -> Json:
 def archived_json(archived: Archived) -> Json:
     entry = fields_of(archived, "path", "listed", "beyond_before", "beyond_after")
     entry["changes"] = [fields_of(outcome, "file", "backup", "state", "changed") for outcome in archived.changes]
-    entry["lines_past_cut"] = archived.after and archived.after.lines_past_cut
+    entry.update(fields_of(archived.after, "lines_past_cut"))
     entry["removed_lines"] = archived.details.removed
     entry["leftover_lines"] = list(archived.details.leftovers)
     return entry
+
+
+def all_warnings(run: Run) -> list[Problem]:
+    """With those that a screen tells in its report."""
+    warnings = list(run.warnings)
+    for report in run.reports:
+        warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
+    for profile in run.profiles:
+        warnings.append(Problem(profile, "another profile has notes too; to check it, set CLAUDE_CONFIG_DIR to it"))
+    return warnings
 
 
 def run_json(run: Run) -> Json:
@@ -5037,7 +5537,7 @@ def run_json(run: Run) -> Json:
             whole["folders"].append(archived_json(report.archived))
         elif listing := report.listing:
             whole.setdefault("listings", []).append({**listing._asdict(), "count": len(listing.memories), **extras})
-    for key, records in ("warnings", run.warnings), ("baseline", run.drifts):
+    for key, records in ("warnings", all_warnings(run)), ("baseline", run.drifts):
         if records:
             whole[key] = [record._asdict() for record in records]
     if run.strays:
@@ -5045,61 +5545,119 @@ def run_json(run: Run) -> Json:
     return whole
 
 
+# ======================================================================================
+# Reports, part 10: hooks
+# ======================================================================================
+
+
 MOST_STRAYS = 3  # that a hook tells of
+MAX_NEWS = 2000  # characters; from 10,000, the client shows a reference to a file instead
 
 
 class News(NamedTuple):
-    """One thing that a hook has to say. It holds no note's name, and nothing from a note."""
+    """One line that a hook has to say. It holds no note's name, and nothing from a note."""
 
     for_person: str
     for_agent: str = ""
+    is_told_once: bool = False  # so it must not be among the lines that are only counted
 
 
-def news_of_folder(options: Options, run: Run, report: Report) -> Iterator[News]:
-    path = report.path
-    reach = report.reach
+def news_of_repair(report: Report) -> Iterator[News]:
     archived = report.archived
-    if archived and was_changed(archived):
-        if archived.listed:
-            fact = f"{os.path.join(path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
-            change = f"buried: {archived.beyond_before} before, {archived.beyond_after} now"
-            yield News(f"{fact}; {change}.", f"{fact}. {POINTER_END}")
-        if archived.details.removed:
-            yield News(f"In {path}, {removed_text(archived.details.removed)}.")
-    for line in report.pushed_out:
-        yield News(f"Our pointer line pushed this line of {INDEX} past the load cut: {line:.500}")
-    if reach and reach.beyond and not archived:
-        fact = f"{path} has {counted(reach.beyond, 'note')} buried, not within two steps of the loaded index."
-        yield News(
-            for_person=f"{fact} To preview a fix: {archive_command(options, run, [path])}",
-            for_agent=f"{fact} Search that folder when the index has nothing on a topic.",
-        )
-    if reach and reach.lines_past_cut:
-        fact = f"In {path}, {lines_past_cut_text(reach)}."
-        yield News(
-            for_person=f"{fact} To see what to do: {command_on(options, 'check', run.arguments[path])}",
-            for_agent=f"{fact} Search that file when its loaded part has nothing on a topic.",
-        )
-    for finding in report.findings:
-        if finding.private:
-            yield News(f"`check` has the details of {path}: {finding.code}")
-        else:
-            yield News(f"{path}: {finding.code}: {finding.message}")
+    if not archived or not was_changed(archived):
+        return
+    if archived.listed:
+        fact = f"{os.path.join(report.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
+        change = f"{archived.beyond_before} buried before, {archived.beyond_after} now"
+        yield News(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
+    if archived.details.removed:
+        yield News(f"{removed_text(archived.details.removed)}.", is_told_once=True)
+    if report.pushed_out:
+        lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in report.pushed_out)
+        yield News(f"To make room for the link to it, this no longer loads: {lines}.", is_told_once=True)
+
+
+def news_of_state(options: Options, run: Run, report: Report) -> Iterator[News]:
+    reach = report.reach or Reach(0, 0, 0)
+    is_buried = reach.beyond and not report.archived
+    if is_buried:
+        fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two steps from the index."
+        yield News(fact, f"{fact} Search that folder when the index has nothing on a topic.")
+    if reach.lines_past_cut:
+        fact = lost_lines_text(reach.lines_past_cut)
+        if reach.lines_naming_no_note:
+            fact += f" ({plain_lines_text(reach.lines_naming_no_note)})"
+        yield News(f"{fact}.", f"{fact}. Search that file when its loaded part has nothing on a topic.")
+    findings = [finding for finding in report.findings if finding.code not in ("past-cut", "no-project")]
+    for group in finding_groups(findings):
+        yield News(f"{heading_of(group)}.")
+    if report.error:
+        yield News(f"{report.error}.")
+    elif findings or reach.lines_past_cut:
+        yield News(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}")
+    elif is_buried:
+        yield News(f"To preview a fix: {command_on(options, 'archive', run.arguments[report.path])}")
+
+
+def news_of_folder(options: Options, run: Run, reports: Sequence[Report]) -> Iterator[News]:
+    """All of it in one line. After a failed repair there are two reports: the failure, and how things stand."""
+    items: list[News] = []
+    for report in reports:
+        items += news_of_repair(report)
+        items += news_of_state(options, run, report)
+    if not items:
+        return
+    path = reports[0].path
+    for_person = problem_text(Problem(path, " ".join(item.for_person for item in dict.fromkeys(items))))
+    if for_agent := " ".join(item.for_agent for item in items if item.for_agent):
+        for_agent = problem_text(Problem(path, for_agent))
+    yield News(for_person, for_agent, any(item.is_told_once for item in items))
+
+
+def news_of_strays(options: Options, run: Run) -> Iterator[News]:
+    """For the person alone, who must judge them. One that has a report of its own is told of there."""
+    strays = [stray for stray in run.strays if stray.guessed_from or stray.path not in run.arguments]
+    for stray in strays[:MOST_STRAYS]:
+        fact = f"Nothing loads the notes in {stray.path}."
+        if stray.guessed_from:
+            fact = f"This project may have left a folder behind: {stray.path} ({guess_text(stray)})."
+        yield News(f"{fact} To see how to bring the notes over: {pairing_command(options, stray)}", is_told_once=True)
+
+
+def all_news(options: Options, run: Run) -> list[News]:
+    news: list[News] = []
+    for reports in group_by(lambda report: report.path, run.reports).values():
+        news += news_of_folder(options, run, reports)
+    news += news_of_strays(options, run)
+    if orphans := {report.path for report in run.reports if has_code(report.findings, "no-project")}:
+        folders = counted(len(orphans), "folder has", "folders have")
+        news.append(News(f"{folders} no project on this machine; `check --all` says more."))
+    if run.unread:
+        news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
+    news += [News(problem_text(warning)) for warning in run.warnings]
+    return sorted(news, key=lambda item: not item.is_told_once)
+
+
+def within_limit(lines: Sequence[str], rest: str) -> str:
+    """The first lines, and a count of the others, which `rest` has a place for."""
+    shown = list(lines[:1])
+    room = MAX_NEWS - len(rest.format(len(lines)))
+    for line in lines[1:]:
+        if len("\n".join([*shown, line])) >= room:
+            shown.append(rest.format(len(lines) - len(shown)))
+            break
+        shown.append(line)
+    return "\n".join(shown)
 
 
 def hook_json(options: Options, run: Run) -> Json:
     """Empty if there is nothing to say."""
-    news = [item for report in run.reports for item in news_of_folder(options, run, report)]
-    for stray in run.strays[:MOST_STRAYS]:
-        news.append(News(f"{stray_text(stray)} `check` in the project says what to do."))
-    if run.unread:
-        news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
-    news += [News(problem_text(problem)) for problem in [*run.errors, *run.warnings]]
-    news = list(dict.fromkeys(news))
+    news = all_news(options, run)
     whole: Json = {}
-    if news:
-        whole["systemMessage"] = "\n".join(f"memory-reach: {visible(item.for_person)}" for item in news)
-    if context := "\n".join(visible(item.for_agent) for item in news if item.for_agent):
+    if for_person := [f"{PROGRAM}: {visible(item.for_person)}" for item in news]:
+        whole["systemMessage"] = within_limit(for_person, PROGRAM + ": ... and {} more; `check --all` tells them.")
+    if for_agent := [visible(item.for_agent) for item in news if item.for_agent]:
+        context = within_limit(for_agent, "... and {} more.")
         whole["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}
     return whole
 
@@ -5114,6 +5672,7 @@ examples:
   memory-reach check                    this project's memory
   memory-reach check --all              every folder on this machine
   memory-reach check --why old_note.md  a note's route, or why it has none
+  memory-reach check OLD_FOLDER PROJECT how to copy a renamed project's notes
   memory-reach check --json > base.json, and later: check --baseline base.json
   memory-reach archive                  preview the fix for this project
   memory-reach archive --all --apply    fix every folder that needs it
@@ -5121,6 +5680,11 @@ examples:
 
 exit codes: 0 fine, 1 buried notes or, with --strict, any finding (check only),
             2 error or refusal
+"""
+HELP_DESCRIPTION = """\
+Claude Code loads only the top of MEMORY.md, the index of its notes. A note
+that is more than two links away from that part is buried. `check` finds such
+notes, and `archive` lists them in one file that the index links to.
 """
 CLASHING_FLAGS = {
     "hook": ("json", "why", "baseline", "prefix", "undo", "force"),
@@ -5139,31 +5703,42 @@ class Parser(argparse.ArgumentParser):
 
 
 def build_parser() -> Parser:
-    parser = Parser(prog="memory-reach", description="Find Claude Code notes that have drifted out of reach.")
-    parser.add_argument("--version", action="version", version=f"memory-reach {__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="check|archive")
+    parser = Parser(prog=PROGRAM, description=HELP_DESCRIPTION)
+    parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
+    # Without `prog`, Python 3.14.0 makes one that has colour codes in it.
+    commands = parser.add_subparsers(dest="command", required=True, metavar="check|archive", prog=PROGRAM)
     to_check = commands.add_parser("check", help="report the buried notes").add_argument
     to_archive = commands.add_parser("archive", help="bring them back in reach").add_argument
     for add in to_check, to_archive:
         add("folders", nargs="*", metavar="FOLDER", help="a memory folder, its index, or a project (default: this one)")
         add("--all", action="store_true", help="every memory folder on this machine")
-        add("--show", type=int, default=10, metavar="N", help="names in each list (default 10; 0 prints none)")
-        add("--unit", choices=("bytes", "chars"), default="bytes", help="of the size limit; chars is the client's own")
+        add(
+            "--show",
+            type=int,
+            metavar="N",
+            help="each folder's details, with N names in a list (default 10; 0 for none)",
+        )
+        add(
+            "--unit", choices=("bytes", "chars"), default="bytes", help="of the index's limit; Claude Code counts chars"
+        )
         add("--json", action="store_true", help="print one JSON object, with every name")
-        add("--hook", action="store_true", help="run as a SessionStart hook")
+        add("--hook", action="store_true", help="run as a SessionStart hook of Claude Code")
     to_check("--strict", action="store_true", help="exit 1 on any finding too")
     to_check("--why", metavar="NOTE", help="show a note's route, or why it has none")
     to_check("--baseline", metavar="REPORT.json", help="fail only on what got worse since this --json report")
     to_check("--prefix", action="append", default=[], metavar="P", help="what a path_prefix matches in a LISTING.json")
-    to_archive("--apply", action="store_true", help="write, with backups")
+    to_archive("--apply", action="store_true", help="write, with backups; without this it is a preview")
     to_archive("--force", action="store_true", help="replace an archive file that this tool did not make")
-    to_archive("--undo", action="store_true", help="take the pointer line and the archive out")
+    to_archive("--undo", action="store_true", help="take out the archive, and the index line that links to it")
     return parser
 
 
 def parse_options(argv: Sequence[str]) -> Options:
     parser = build_parser()
-    options = Options(**vars(parser.parse_args(argv)))
+    values = vars(parser.parse_args(argv))
+    if values["show"] is None:
+        del values["show"]
+    options = Options(**values, is_show_given="show" in values)
     if options.show < 0:
         parser.error(f"--show takes 0 or more, not {options.show}")
     for flag, others in CLASHING_FLAGS.items():
@@ -5188,6 +5763,7 @@ def parse_options(argv: Sequence[str]) -> Options:
 
 HOOK_WAIT = 1.0  # seconds to wait for the event on stdin
 MAX_EVENT = 16 * MIB
+PROGRESS_WAIT = 0.5  # seconds before a run on several folders shows how far it is
 
 
 def read_event() -> bytes:
@@ -5270,12 +5846,40 @@ def archive_report(place: Place, options: Options, only_if_buried: bool) -> Repo
     return report._replace(reach=archived.as_loaded, pushed_out=pushed_out)
 
 
-def report_on_each(places: Sequence[Place], options: Options) -> Iterator[Report]:
-    for place in places:
-        report = report_on(place, options)
-        yield report
-        if options.hook and options.command == "archive" and not report.reach:  # it tells how things stand even so
-            yield report_on(place, options._replace(command="check"))
+def report_on_each(places: Sequence[Place], options: Options) -> list[Report]:
+    reports = []
+    with progress_line(len(places)) as show_progress:
+        for number, place in enumerate(places, 1):
+            show_progress(number)
+            reports.append(report_on(place, options))
+            if options.hook and options.command == "archive" and not reports[-1].reach:  # it tells how things stand
+                reports.append(report_on(place, options._replace(command="check")))
+    return reports
+
+
+@contextmanager
+def progress_line(total: int) -> Iterator[Callable[[int], None]]:
+    """Gives a function that shows a folder's number on a terminal's stderr. The line is erased at the end."""
+    screen = Screen(sys.stderr)
+    started = time.monotonic()
+    shown = ""
+
+    def overwrite_line(text: str) -> None:
+        with suppress(OSError):  # a terminal that has gone must not stop the work
+            screen.stream.write(f"{text}\r")
+            screen.stream.flush()
+
+    def show(number: int) -> None:
+        nonlocal shown
+        if screen.is_terminal and time.monotonic() - started > PROGRESS_WAIT:
+            shown = f"folder {number} of {total}"
+            overwrite_line(shown)
+
+    try:
+        yield show
+    finally:
+        if shown:
+            overwrite_line(" " * len(shown))
 
 
 class Scope(NamedTuple):
@@ -5348,8 +5952,10 @@ def with_steps(finder: Finder, run: Run) -> Run:
     """Add how far each sure stray has been copied or, for one folder without a project, how to retire it."""
     handovers = []
     failures = []
+    arguments = dict(run.arguments)
     for stray in run.strays:
         if not stray.guessed_from:
+            arguments[stray.destination] = argument_for(finder, Place(stray.destination, stray.project))
             try:
                 handovers.append(handover_of(finder, stray))
             except FAILURES as failure:
@@ -5357,7 +5963,7 @@ def with_steps(finder: Finder, run: Run) -> Run:
     retirement = None
     if len(run.audits) == 1 and NO_PROJECT in run.audits[0].findings and not run.strays:
         retirement = retirement_of(finder, run.audits[0].path)
-    return run._replace(reports=run.reports + failures, handovers=handovers, retirement=retirement)
+    return run._replace(reports=run.reports + failures, arguments=arguments, handovers=handovers, retirement=retirement)
 
 
 def visit_all(options: Options) -> Run:
@@ -5373,16 +5979,13 @@ def visit_all(options: Options) -> Run:
     run = Run(reports, arguments, warnings, pair=scope.pair)
     if options.hook or options.command == "check":
         run = run._replace(strays=find_strays(finder, scope, options))
-    else:
-        findings = [Problem(it.path, f"{found.code}: {found.message}") for it in reports for found in it.findings]
-        run = run._replace(warnings=[*warnings, *findings])
     if options.hook:
         return run
     if not options.all:
         return with_steps(finder, run)
     if not reports:
-        searched = f"under {finder.projects}, nor for any subagent, nor where settings lead"
-        reports = [Report("", error=f"no memory folder found {searched}; name one, or set CLAUDE_CONFIG_DIR")]
+        advice = "give a folder or, if Claude Code keeps its files elsewhere, set CLAUDE_CONFIG_DIR"
+        reports = [Report("", error=f"no memory folder was found under {finder.projects}; {advice}")]
     return run._replace(
         reports=reports, searched=sorted(finder.settings.configs), profiles=other_profiles(finder.settings)
     )
@@ -5448,9 +6051,20 @@ def print_to_stderr(lines: Iterable[str]) -> None:
     """If stderr cannot be written there is nobody left to tell, and the exit code must still be right."""
     try:
         for line in lines:
-            Screen(sys.stderr).line(f"memory-reach: {line}")
+            Screen(sys.stderr).prose(f"{PROGRAM}: {line}")
     except (OSError, ValueError):
         abandon(sys.stderr)
+
+
+def problem_lines(options: Options, run: Run) -> list[str]:
+    """The warnings, of which many files may share one, and then the errors."""
+    lines = []
+    for message, warnings in group_by(lambda warning: warning.message, run.warnings).items():
+        lines.append(f"warning: {', '.join(warning.path for warning in warnings)}: {message}")
+    lines += map(problem_text, run.unread[: options.show] + run.errors)
+    if len(run.unread) > options.show:
+        lines.append(f"{counted(len(run.unread), 'note')} could not be read; --show N names them")
+    return lines
 
 
 def run_command(argv: Sequence[str]) -> int:
@@ -5462,21 +6076,22 @@ def run_command(argv: Sequence[str]) -> int:
     else:
         run = gather(options)
     code = exit_code(options, run)
-    errors = [problem_text(problem) for problem in run.unread[: options.show] + run.errors]
-    if len(run.unread) > options.show:
-        errors.append(f"{counted(len(run.unread), 'note')} could not be read; --show N names them")
+    problems = []
     if not options.hook:
-        print_to_stderr(f"warning: {problem_text(warning)}" for warning in run.warnings)
+        problems = problem_lines(options, run)
+    if options.command == "check" and not run.audits:  # then the report, if any, says what to do about them
+        print_to_stderr(problems)
+        problems = []
     try:
         print_report(options, run)
     except OSError as failure:
         abandon(sys.stdout)
         code = 2
         if failure.errno not in (errno.EPIPE, errno.EINVAL):  # a closed pipe, which is EINVAL on Windows
-            errors.append(f"the report could not be printed: {cause_of(failure)}")
+            problems.append(f"the report could not be printed: {cause_of(failure)}")
     if options.hook:
         return 0  # the client ignores the output of a hook that fails
-    print_to_stderr(errors)
+    print_to_stderr(problems)
     return code
 
 
@@ -5493,6 +6108,9 @@ def main(argv: Sequence[str] | None = None) -> int:
     if argv is None:  # then the process is ours, and so are its streams
         argv = sys.argv[1:]
         use_utf8_on_windows()
+    if not argv:
+        build_parser().print_help(sys.stderr)
+        return 2
     try:
         return run_command(argv)
     except KeyboardInterrupt:

@@ -422,7 +422,7 @@ class WideScripts(Case):
         self.assertIsNone(self.hook("check"))
         self.assertIsNone(self.hook("archive"))
         for args in ["check"], ["check", self.folder(HEALTHY)], ["archive"]:
-            self.assertNotRegex(self.cli(*args, memory).out, "not load|no longer|Shorten|paste|push|named past")
+            self.assertNotRegex(self.cli(*args, memory).out, "not load|no longer|Shorten|paste|push|lines? cut,? *$")
         self.assertNotIn("load", self.hook("archive", "--apply")["systemMessage"])
         self.assertIsNone(self.hook("archive", "--apply"))
 
@@ -932,7 +932,7 @@ class Findings(Case):
         too_wide = entries(26, 999).replace("n7.md ", "n7.md " + "y" * 100)
         for files, code, words in [
             (with_notes(filler(203) + "n1.md"), "past-cut", "4 lines of MEMORY.md do not load"),
-            (with_notes(filler(203) + "n1.md"), "past-cut", "3 of them are text without a link"),
+            (with_notes(filler(203) + "n1.md"), "past-cut", "3 of them are plain text"),
             ({INDEX: filler(204)}, "past-cut", "under 180 lines and 22,500 characters"),
             ({INDEX: "- [t](gone.md)"}, "dead-link", "keep the line's text without the link"),
             ({INDEX: too_wide}, "past-cut", "MEMORY.md:7, the longest line, 1,099 characters"),
@@ -1330,7 +1330,7 @@ class PointerLine(Case):
 
     def test_a_note_that_the_pointer_pushes_out_is_listed(self):
         folder = self.folder({**with_notes(entries(200)), "lost.md": ""})
-        self.assertIn("pushes past the cut: 1\n    200: - n200.md", self.cli("archive", folder).out)
+        self.assertIn("MEMORY.md:200 would not load, to make room: - n200.md", self.cli("archive", folder).out)
         self.assertEqual(self.apply(folder)["listed"], 2)
         self.assertEqual(self.steps(folder)["n200.md"], 2)
 
@@ -1418,7 +1418,7 @@ class OthersLines(Case):
     def test_a_hook_says_that_it_removes_a_header_of_theirs(self):
         memory = write(self.memory_of(self.root), {**ONE_BURIED, ARCHIVE: f"{MARK}\nMy sentence.\n- `lost.md`: x\n"})
         self.assertNotIn("removed", self.hook("archive")["systemMessage"])
-        self.assertRegex(self.hook("archive", "--apply")["systemMessage"], "removed from the archive: 1 line.*.kept")
+        self.assertRegex(self.hook("archive", "--apply")["systemMessage"], "1 archive line removed.*.kept")
         self.assertIn("My sentence.", text_of(memory / BACKUPS / f"{ARCHIVE}.000001.kept"))
 
     def test_they_keep_an_archive_that_has_nothing_else_to_list(self):
@@ -1433,7 +1433,7 @@ class OthersLines(Case):
         folder = self.archived()
         append(folder / ARCHIVE, self.THEIRS)
         self.assertEqual(self.report("archive", folder, "--undo")["folders"][0]["removed_lines"], 1)
-        self.assertIn("removed from the archive: 1 line", self.cli("archive", folder, "--undo", "--apply", code=0).out)
+        self.assertIn("1 archive line removed", self.cli("archive", folder, "--undo", "--apply", code=0).out)
         self.churn(folder)
         self.assertIn(self.THEIRS, text_of(folder / BACKUPS / "memory-archive-index.md.000001.kept"))
 
@@ -1489,7 +1489,7 @@ class Formatters(FormatterCase):
         self.reformat(folder, 40, "* ")
         write(folder, {ARCHIVE: text_of(folder / ARCHIVE).replace("v0\n", "v0\n  KEEP: ask first\n", 1)})
         told = self.cli("archive", write(folder, {"note_0.md": "changed"}), "--apply", code=0).out
-        self.assertRegex(told, "3 lines that may be yours.*kept")
+        self.assertRegex(told, "3 archive lines removed, maybe yours.*kept")
         self.assertEqual(
             kept_lines(folder), ["* `note_0.md`: Never _force_ push, as", "  the\\_build v0", "  KEEP: ask first"]
         )
@@ -1587,7 +1587,7 @@ class ApplyAndUndo(Case):
             self.assertTrue(self.cli(*args, self.root).out)
             self.assertEqual(contents(self.home), before)
 
-    def test_apply_ends_with_the_total_and_the_undo_command(self):
+    def test_apply_ends_with_the_total_and_an_undo_that_spares_older_archives(self):
         folders = [write(self.memory_of(name), ONE_BURIED) for name in ("one", "two", "three")]
         told = self.cli("archive", folders[0], "--apply", code=0).out
         backup = folders[0] / BACKUPS / "MEMORY.md.000001.bak"
@@ -1596,8 +1596,14 @@ class ApplyAndUndo(Case):
             told, r"buried: 1 before, 0 after\n(?s:.*)\nTo undo it:\n.* archive \S*one.memory\S? --undo --apply\n\Z"
         )
         told = self.cli("archive", "--all", "--apply", code=0).out
-        self.assertRegex(told, r"Buried: 2 before, 0 after.*\n.*\n.* archive \S*three\S* \S*two\S* --undo --apply\n\Z")
-        self.assertIn("Buried: 0 before, 3 after", self.cli("archive", "--all", "--undo", "--apply").out)
+        self.assertRegex(
+            told, r"2 buried notes before, 0 now.*\n.*\n.* archive \S*three\S* \S*two\S* --undo --apply\n\Z"
+        )
+        self.assertIn("0 buried notes before, 3 now", self.cli("archive", "--all", "--undo", "--apply").out)
+        self.assertRegex(self.cli("archive", "--all", "--apply").out, r"archive --all --undo --apply\n\Z")
+        self.cli("archive", *folders[1:], "--undo", "--apply")
+        append(folders[0] / INDEX, CONFLICT)
+        self.assertNotIn("--all --undo", self.cli("archive", "--all", "--apply", code=2).out)
 
     def test_undo_is_offered_only_by_the_run_that_made_the_archive(self):
         for files in ONE_BURIED, {**ONE_BURIED, ARCHIVE: "mine"}:
@@ -1607,17 +1613,23 @@ class ApplyAndUndo(Case):
             self.assertIn("buried: 1 before, 0 after", told)
             self.assertNotIn("undo", told)
 
-    def test_notes_that_nothing_loads_are_not_said_to_be_brought_back(self):
-        write(self.memory_of(self.home), ONE_BURIED)
-        write(self.memory_of(self.home / "gone"), {**ONE_BURIED, "more.md": ""})
-        told = self.cli("archive", "--all", "--apply", code=0).out
-        self.assertIn("Buried: 1 before, 0 after, in the 1 that load", told)
-        self.assertIn("Nothing loads this folder", told)
-        self.assertIn("0 buried (0%); 3 notes never loaded", self.cli("check", "--all", code=0).out)
+    def test_check_and_archive_agree_and_notes_that_nothing_loads_are_not_said_to_be_brought_back(self):
+        write(self.memory_of(self.home / "elsewhere"), {**ONE_BURIED, "more.md": ""})
+        self.assertRegex(self.cli("check", "--all").out, "archive --all\n")
+        project = write(self.home / "off", {})
+        stranded = write(self.memory_of(project), ONE_BURIED)
+        self.settings(project, autoMemoryEnabled=False)
+        self.assertRegex(self.cli("check", "--all").out, r"5 notes. 2 \(40%\) are buried.* 2 notes are never loaded")
+        self.assertNotRegex(self.cli("check", stranded).out, " archive \\S+\n")
+        self.assertNotRegex(self.cli("archive", stranded).out, "before|after")
+        told = self.cli("archive", "--all", "--apply", code=0)
+        self.assertRegex(told.out, "off +confirmed  never loaded")
+        self.assertRegex(told.out, "2 buried notes before, 0 now.* Nothing loads 1 folder")
+        self.assertEqual(told.err, "")
 
     def test_a_full_index_is_told_though_nothing_is_buried(self):
         folder = self.folder(with_notes(entries(201) + filler(3)))
-        news = "5 lines of MEMORY.md do not load (3 of them are text"
+        news = "5 index lines that do not load"
         self.assertIn(news, self.cli("archive", folder, "--apply", code=0).out)
         told = self.cli("archive", folder, code=0).out
         self.assertIn("nothing to do", told)
@@ -3258,8 +3270,8 @@ class EveryFolder(FolderCase):
         no_index = write(self.memory_of("bare"), {"a.md": ""})
         bad = write(self.memory_of("bad"), ONE_BURIED)
         run = self.cli("archive", "--all", "--apply", code=0)
-        self.assertIn("stranded", run.err)
-        self.assertIn("Total: 3 folders, 2 with nothing to do", run.out)
+        self.assertRegex(run.out, "bare +unchanged  never loaded\n\n1 of 3 folders")
+        self.assertRegex(self.report("archive", "--all")["warnings"][0]["message"], "^stranded: ")
         self.assertEqual([(folder / ARCHIVE).exists() for folder in (fine, no_index, bad)], [False, False, True])
 
 
@@ -3671,7 +3683,7 @@ class Request(FolderCase):
 
     def request(self, *args):
         last_line = self.cli("check", *args).out.splitlines()[-1]
-        if "Back up" in last_line:
+        if "copy MEMORY.md to a new name" in last_line:
             return last_line
         return None
 
@@ -3686,14 +3698,19 @@ class Request(FolderCase):
         project, memory = self.project("shop")
         write(memory, {INDEX: filler(190) + "- [a](a.md)\n", "lost.md": ""})
         request = self.request(project)
-        in_order = [re.escape(str(memory / INDEX)), "not end in .md", "exits 0", "standing rule", "word for word"]
+        in_order = [re.escape(f'In "{memory}"'), "dot and ends in .md", "exits 0", "in words", "do not all fit"]
         self.assertRegex(request, ".*".join([*in_order, "delete no fact"]))
         command = re.search("`(.*)`", request)[1]
-        self.assertRegex(command, r"check --strict \S*(~|home).shop\S?$")
+        self.assertRegex(command, r"check \S*(~|home).shop\S? --strict$")
         self.assertEqual(self.shell(command), 1)
         self.apply(write(memory, {INDEX: filler(177) + "- [a](a.md)\n"}))
         self.assertEqual(self.shell(command), 0)
         self.assertIn("--unit chars`", self.request(self.folder({INDEX: filler(190)}), "--unit", "chars"))
+
+    @posix_only
+    def test_a_path_in_it_stays_text(self):
+        request = self.request(self.folder({INDEX: filler(190)}, 'a "b" `c`'))
+        self.assertRegex(request, r"""In "\S*a \\"b\\" `c`", copy.* run ``` .*a "b" `c`' --strict ``` and""")
 
     def test_it_comes_only_where_an_edit_of_the_index_is_needed(self):
         for files, is_given in [
@@ -3713,7 +3730,7 @@ class Request(FolderCase):
         self.assertIsNone(self.request(self.folder(too_long), self.folder(too_long)))
         self.assertIsNone(self.request(write(self.memory_of(self.home / "gone"), too_long)))
         told = self.hook("check", "--strict", self.folder(too_long))
-        self.assertNotRegex(told["hookSpecificOutput"]["additionalContext"], "Back up|standing")
+        self.assertNotRegex(told["hookSpecificOutput"]["additionalContext"], "copy MEMORY|standing")
 
 
 class Terminal(io.StringIO):
@@ -3721,14 +3738,24 @@ class Terminal(io.StringIO):
         return True
 
 
-class Reports(Case):
-    def on_terminal(self, *args, columns=80):
-        """What a terminal shows, of both streams."""
+class ScreenCase(Case):
+    """What the tests of the screens share."""
+
+    def on_terminal(self, *args, columns=80, **environment):
+        """What a terminal shows, of both streams. It has no colour unless NO_COLOR is emptied."""
         screen = Terminal()
-        environment = {"COLUMNS": str(columns)}
+        environment = {"COLUMNS": str(columns), "NO_COLOR": "1", "WT_SESSION": "1", **environment}
         with mock.patch.multiple(sys, stdout=screen, stderr=screen), mock.patch.dict(os.environ, environment):
             memory_reach.main(list(map(str, args)))
         return screen.getvalue()
+
+    def projects(self, folders):
+        for name, files in folders.items():
+            write(self.memory_of(write(self.home / name, {})), files)
+
+
+class Reports(ScreenCase):
+    """Of one folder."""
 
     def test_the_summary_lines(self):
         folder = self.folder({**with_notes(entries(201, 60)), "n1.md": "b.md", "b.md": ""})
@@ -3756,7 +3783,10 @@ class Reports(Case):
 
     def test_notes_named_only_past_the_cut_are_told_apart(self):
         folder = self.folder({**with_notes(entries(201)), "lost.md": ""})
-        self.assertIn("  buried: 2\n    lost.md\n    n201.md (named past the cut)\n", self.cli("check", folder).out)
+        self.assertIn(
+            "  buried: 2\n    lost.md\n    n201.md (named in a line that does not load)\n",
+            self.cli("check", folder).out,
+        )
         self.assertIn("  buried: lost.md, n201.md\n", self.cli("check", folder, self.folder(HEALTHY)).out)
 
     def test_notes_that_are_too_deep_are_listed_and_charted(self):
@@ -3765,15 +3795,28 @@ class Reports(Case):
         self.assertIn("buried: 3\n    a.md\n    b.md\n    c.md\n", told)
         self.assertRegex(told, r"step 4\+ .* 2  buried")
 
-    def test_the_table_tells_of_a_missing_index_and_of_a_folder_that_was_not_read(self):
-        write(self.memory_of(self.home), {"a.md": ""})
-        told = self.cli("check", "--all", self.root / "typo", code=2).out
-        self.assertRegex(told, r"\n +1 +1 +0  never loaded, notes not indexed +~\nTotal: 1 folder, .*; 1 not checked\n")
-
     def test_the_next_command_keeps_the_flags(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
         command = self.cli("archive", folder, "--force", "--unit", "chars", code=0).out.splitlines()[-1]
         self.assertRegex(command, r"^  python3? \S*memory_reach.py\S? archive .* --force --apply --unit chars$")
+
+    def test_one_healthy_folder_gets_a_verdict(self):
+        self.assertRegex(self.cli("check", self.folder(HEALTHY), code=0).out, r"\nNothing is wrong in this folder.\n\Z")
+        self.assertNotIn("Nothing is wrong", self.cli("check", self.folder({INDEX: filler(190)}), code=0).out)
+
+    def test_no_verdict_stands_above_a_trouble_that_lies_outside_the_folder(self):
+        project, worktree = self.repository()
+        memory = write(self.memory_of(project), {**HEALTHY, INDEX: "a.md b.md", "b.md": ""})
+        baseline = self.folder({"old.json": self.cli("check", memory, "--json").out}) / "old.json"
+        (memory / "b.md").unlink()
+        write(self.memory_of(worktree), HEALTHY)
+        self.assertIn("Nothing is wrong", self.cli("check", memory).out)
+        for args in [worktree], [memory, "--baseline", baseline], [memory, "--prefix", "/a"]:
+            self.assertNotIn("Nothing is wrong", self.cli("check", *args).out, args)
+
+    def test_archive_says_why_it_lists_more_notes_than_check_counts_in_its_tier(self):
+        folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
+        self.assertRegex(self.cli("archive", folder).out, "lists 2 notes: .*buried or not")
 
     def test_the_chart_fits(self):
         chart = self.cli("check", self.folder(ONE_BURIED)).out.splitlines()[5:10]
@@ -3781,13 +3824,82 @@ class Reports(Case):
         self.assertLessEqual(max(map(len, chart)), 80)
 
     def test_a_terminal_gets_our_prose_wrapped_but_no_path_command_or_summary_line(self):
-        name = "a-name-that-is-never-broken-at-a-hyphen.md"
+        name = "a-name-never-broken-at-a-hyphen.md"
         folder = self.folder({INDEX: f"<!-- {name} -->\n" + filler(210), name: ""}, "a long name " * 4 + "x")
         piped = self.cli("check", folder).out
-        shown = self.on_terminal("check", folder, columns=56)
+        shown = self.on_terminal("check", folder, columns=60)
         self.assertEqual(shown.split(), piped.split())
-        too_wide = [line for line in shown.splitlines() if len(line) > 56 and not re.search("[#.]{30}", line)]
+        too_wide = [line for line in shown.splitlines() if len(line) > 60]
         self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-3], piped.splitlines()[-1]])
+
+    def test_findings_are_grouped_as_a_fact_its_places_and_the_advice_once(self):
+        folder = self.folder({INDEX: "- [t](gone.md)\n" * 8 + "\n- [t](a.md)\n- [t](b.md)", "ops/a.md": ""})
+        expected = """
+            dead-link: 10 links lead to no note
+              MEMORY.md:1   gone.md
+              MEMORY.md:10  a.md (did you mean ops/a.md?)
+              ... and 1 more (--show N)
+              help: Correct the link or restore the note. If it is gone, keep the line's
+                    text without the link: it may be the only copy of that fact.
+        """
+        shown = re.sub(r"  MEMORY.md:[2-8] .*\n", "", self.on_terminal("check", folder, "--show", 9))
+        self.assertIn(textwrap.dedent(expected), shown)
+        self.assertIn(
+            "lead to no note\n  ... and 10 more (--show N)\n  help", self.cli("check", folder, "--show", 0).out
+        )
+
+    def test_colour_marks_the_exception_and_only_in_a_terminal(self):
+        troubled = self.folder({INDEX: "- [t](gone.md)\n" + filler(200), "lost.md": ""})
+        healthy = self.folder(HEALTHY)
+        for args, expected in [
+            (["check", troubled], [f"1m{troubled}", "31m  NOT within", "31mpast-cut", "33mdead-link"]),
+            (["check", troubled, healthy], ["32mok", "31m1 buried", "33m1 dead link"]),
+            (["archive", troubled, "--apply"], ["32mconfirmed"]),
+        ]:
+            shown = self.on_terminal(*args, NO_COLOR="", columns=300)
+            self.assertEqual([text for text in expected if f"\x1b[{text}" not in shown], [])
+        for plain in {"NO_COLOR": "1"}, {"NO_COLOR": "", "TERM": "dumb"}:
+            self.assertNotIn("\x1b", self.on_terminal("check", troubled, **plain))
+        self.assertNotIn("\x1b", self.cli("check", troubled).out)
+        with mock.patch("sys.platform", "win32"):
+            self.assertFalse(memory_reach.Screen(Terminal()).has_colour)
+
+    def test_no_word_of_the_authors_is_in_the_prose(self):
+        self.projects({"shop": {**with_notes(entries(201)), "lost.md": ""}})
+        write(self.memory_of(self.home / "old/shop"), HEALTHY)
+        write(self.memory_of(write(self.home / "shop/src", {"../.git/HEAD": ""})), HEALTHY)
+        for command, args in itertools.product(["check", "archive"], [["--all"], ["shop"], ["shop", "--hook"]]):
+            told = self.cli(command, *args)
+            prose = re.sub("line.s. past the load cut", "", told.out + told.err)
+            self.assertNotRegex(prose, r"slug|stray|the client|load cut|unloaded|pointer")
+
+
+class Commands(ScreenCase):
+    """Each one that is printed works as printed."""
+
+    @posix_only
+    def test_they_are_spelled_as_the_run_was_started(self):
+        folder = self.folder(ONE_BURIED)
+        installed = write(
+            self.root / "bin", {"memory-reach": f"#!{sys.executable}\nfrom memory_reach import main\nmain()"}
+        )
+        (installed / "memory-reach").chmod(0o755)
+        source = Path(TOOL).read_bytes()
+        for start, path, program in [
+            ("memory-reach", installed, "memory-reach"),
+            (installed / "memory-reach", self.root, installed / "memory-reach"),
+            (f"{sys.executable} -", self.root, "python3 memory_reach.py"),
+        ]:
+            environment = {**os.environ, "PATH": f"{path}:/nowhere", "PYTHONPATH": os.path.dirname(TOOL)}
+            told = subprocess.run(
+                f"{start} check {folder}", shell=True, input=source, env=environment, capture_output=True
+            )
+            self.assertEqual(told.stdout.decode().splitlines()[-1], f"  {program} archive {folder}")
+
+    def test_they_name_a_project_by_its_directory(self):
+        self.projects({"shop": ONE_BURIED})
+        for args in ["check"], ["archive"], ["archive", "--apply"]:
+            self.assertRegex(self.cli(*args, self.home / "shop").out.splitlines()[-1], r"archive \S*(~|home).shop\b")
 
     def test_the_next_commands_can_be_pasted(self):
         names = ["it's $HOME `x`", "設計 (1) & more", "%OS% $(x) !a! \u201cb\u201d", "a,b;c=d@e^f"]
@@ -3823,117 +3935,173 @@ class Reports(Case):
             with on_windows, mock.patch("shutil.which", return_value=launcher):
                 self.assertTrue(memory_reach.our_command("check").startswith(name + " "), executable)
 
-    def test_the_last_screen_tells_which_projects_lost_notes_why_and_what_to_type(self):
-        for number in range(39):
-            files = dict(HEALTHY)
-            if number % 3:
-                files = {INDEX: "- [t](gone.md)\n" * 2, **{f"lost_{n}.md": "" for n in range(number)}}
-            if number == 37:
-                files = with_notes(entries(300))
-            write(self.memory_of(write(self.home / "code" / f"p{number}", {})), files)
-        write(self.memory_of(self.home / "renamed"), HEALTHY)
-        lines = self.cli("check", "--all", code=1).out.splitlines()
-        self.assertLessEqual(len(lines), 14 * 40)
-        self.assertNotIn("no route ", "\n".join(lines))
-
-        table = "\n".join(lines).partition("\nburied  unloaded  lines cut")[2].partition("\nTotal")[0]
-        rows = [re.split(" {2,}", line.strip()) for line in table.splitlines()[1:]]
-        self.assertEqual(len(rows), 27)
-        self.assertEqual(rows[-1], ["100", "0", "100", "index too long", os.path.join("~", "code", "p37")])
-        self.assertEqual(rows[-2], ["38", "0", "0", "notes not indexed, dead links", os.path.join("~", "code", "p38")])
-        sums = [sum(map(int, row[:3])) for row in rows]
-        self.assertEqual(sums, sorted(sums))
-        for row in rows:
-            self.assertEqual(self.audit(row[-1])["counts"]["beyond"], int(row[0]))
-        total = "Total: 40 folders, 784 notes, 570 buried (73%) in 26 folders; 1 note never loaded, in 1 folder"
-        self.assertIn(f"{total}; 13 healthy", lines)
-        self.assertRegex(lines[-1], r" check \S*code.p37")
-        self.assertTrue(lines[-3].endswith("archive --all"))
-
-    def test_a_cut_index_is_worse_than_dead_links_and_a_folder_that_never_loads_counts_whole(self):
-        folders = [self.folder({INDEX: filler(600)}), self.folder({INDEX: "- [t](gone.md)\n" * 2})]
-        folders.insert(1, write(self.memory_of(self.home / "gone"), with_notes(entries(50))))
-        told = self.cli("check", *folders, code=0).out
-        self.assertRegex(told, r"\n.*dead links .*\n.*project not found .*\n.*index too long .*\nTotal")
-
-    def test_with_nothing_wrong_there_is_no_table(self):
-        told = self.cli("check", self.folder(HEALTHY), self.folder(HEALTHY), code=0).out
-        self.assertNotIn("what is wrong", told)
-        self.assertEqual(told.split("\n")[-3], "Total: 2 folders, 2 notes, 0 buried (0%); 2 healthy. Nothing is wrong.")
-
-    def test_one_healthy_folder_gets_a_verdict(self):
-        self.assertIn("Nothing is wrong.", self.cli("check", self.folder(HEALTHY), code=0).out)
-        self.assertNotIn("Nothing is wrong", self.cli("check", self.folder({INDEX: filler(190)}), code=0).out)
-
-    def test_no_verdict_stands_above_a_trouble_that_lies_outside_the_folder(self):
-        project, worktree = self.repository()
-        memory = write(self.memory_of(project), {**HEALTHY, INDEX: "a.md b.md", "b.md": ""})
-        baseline = self.folder({"old.json": self.cli("check", memory, "--json").out}) / "old.json"
-        (memory / "b.md").unlink()
-        write(self.memory_of(worktree), HEALTHY)
-        self.assertIn("Nothing is wrong.", self.cli("check", memory).out)
-        for args in [worktree], [memory, "--baseline", baseline], [memory, "--prefix", "/a"]:
-            self.assertIn(" 1 healthy\n", self.cli("check", *args).out, args)
-
-    def test_every_command_comes_after_the_table_and_names_a_project_by_its_directory(self):
-        project, worktree = self.repository("home/shop")
-        write(self.memory_of(project), ONE_BURIED)
-        write(self.memory_of(worktree), HEALTHY)
-        above, _, below = self.cli("check", "--all").out.partition("\nTotal")
-        self.assertNotRegex(above, "mv |python")
-        for args in ["check"], ["archive"], ["archive", "--apply"]:
-            self.assertRegex(self.cli(*args, project).out.splitlines()[-1], r"archive \S*(~|home).shop\b")
-
     def test_no_suggested_command_takes_over_an_argument_that_it_would_fail_on(self):
         write(self.memory_of(self.home), ONE_BURIED)
         write(self.home, {"listing.json": '["/a.md"]'})
         for argument in "listing.json", "typo":
             self.assertEqual(self.shell(self.cli("check", "--all", argument).out.splitlines()[-1]), 0)
 
-    def test_archive_on_several_folders_ends_with_its_outcome_and_one_line_on_long_indexes(self):
-        folders = [self.folder(with_notes(entries(count) + filler(1))) for count in (203, 205)]
-        unloaded = write(self.memory_of(self.home / "gone"), ONE_BURIED)
-        for flags in [], ["--apply"]:
-            last_screen = self.cli("archive", *folders, unloaded, "typo", *flags).out.partition("Total: 4 folders")[2]
-            self.assertIn("Buried: 8 before, 0 after, in the 2 that load and did not fail", last_screen)
-            self.assertIn("In 2 folders, 12 lines of MEMORY.md do not load (2 of them", last_screen)
-            self.assertEqual(last_screen.count("not load"), 1)
 
-    def test_archive_says_why_it_lists_more_notes_than_check_counts_in_its_tier(self):
-        folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
-        self.assertRegex(self.cli("archive", folder).out, "lists 2 notes\n.*fewer in the archive tier: .*another note")
+class SeveralFolders(ScreenCase):
+    def many_projects(self):
+        for number in range(39):
+            files = dict(HEALTHY)
+            if number % 3:
+                files = {INDEX: "- [t](gone.md)\n" * 2, **{f"lost_{n}.md": "" for n in range(number)}}
+            if number == 37:
+                files = with_notes(entries(300))
+            self.projects({f"code/p{number}": files})
+        write(self.config / "projects/-nowhere-old/memory", ONE_BURIED)
 
-    def test_archive_shows_the_folders_with_work_and_the_pointer_once(self):
-        idle = self.folder(HEALTHY)
-        told = self.cli("archive", self.folder(ONE_BURIED), idle, self.folder(ONE_BURIED), code=0).out
-        self.assertEqual((told.count("planned: create"), told.count(POINTER)), (2, 1))
-        self.assertNotIn(str(idle), told)
-        self.assertIn("Total: 3 folders, 1 with nothing to do", told)
+    def assert_fits(self, lines, most, columns=80):
+        self.assertLessEqual(len(lines), most)
+        self.assertEqual([line for line in lines if len(line) > columns and "memory_reach" not in line], [])
 
-    def test_why(self):
+    def test_check_gives_a_row_each_the_worst_last_then_the_totals_and_what_to_type(self):
+        self.many_projects()
+        lines = self.on_terminal("check", "--all").replace("\\", "/").splitlines()
+        self.assert_fits(lines, 56)
+        self.assertRegex(lines[0], r"^~/code/p\d+ +1 note   ok$")
+        self.assertEqual(lines[38], "~/code/p38     38 notes  38 buried, 2 dead links")
+        self.assertEqual(lines[39], "~/code/p37    300 notes  100 buried, 100 index lines cut")
+        self.assertIn("-nowhere-old    2 notes  no project here, 1 buried", lines)
+        closing = " ".join(lines[41:])
+        self.assertIn("40 folders under ~/.claude hold 785 notes. 571 (73%) are buried: more than two steps", closing)
+        self.assertRegex(
+            closing, r"archive --all 26 indexes need an edit.* check \S*code/p37\S? 1 folder has no project"
+        )
+
+    def test_archive_gives_a_row_to_each_that_changes_and_the_same_total(self):
+        self.many_projects()
+        for flags, row in ([], "planned  100 buried, then 0"), (["--apply"], "confirmed  100 buried, now 0"):
+            shown = self.on_terminal("archive", "--all", *flags)
+            self.assert_fits(shown.splitlines(), 40)
+            self.assertRegex(shown, f"p37 +{row}, 101 in the archive\n    MEMORY.md:200 .*to make room: - n200.md\n")
+            self.assertRegex(
+                " ".join(shown.split()), "27 of 40 folders .*: 571 buried notes before, 0 .*101 index lines"
+            )
+        self.assertIn("nothing to do in 40 folders", self.on_terminal("archive", "--all"))
+
+    def test_a_pipe_or_show_gets_each_folders_lines_first_with_no_advice(self):
+        self.projects({"a": {**ONE_BURIED, INDEX: "- [t](gone.md) a.md"}, "b": HEALTHY})
+        self.assertNotIn("NOT within", self.on_terminal("check", "--all"))
+        for told in self.cli("check", "--all").out, self.on_terminal("check", "--all", "--show", 10):
+            self.assertEqual(told.count("  NOT within two steps"), 2)
+            self.assertIn("  buried: lost.md\n  dead-link: 1 link leads to no note\n\n", told)
+        self.assertNotIn("planned: create", self.cli("archive", "--all").out)
+        told = self.cli("archive", "--all", "--show", 5).out
+        self.assertEqual((told.count("planned: create"), told.count(POINTER)), (1, 1))
+
+    def test_rows_fit_any_terminal_and_the_worst_are_whole(self):
+        files = {INDEX: "- [t](gone.md)\n- [a](a.md)\n- [a](a.md)\n" + filler(200), "a.md": "", "lost.md": ""}
+        self.projects({f"設計設計{'x' * length}": files for length in (1, 2, 3, 4, 5, 6, 50)})
+        for project in self.home.glob("設*"):
+            write(self.memory_of(project), files)
+        for columns in 50, 60, 80, 100:
+            rows = self.on_terminal("check", "--all", columns=columns).partition("\n\n")[0]
+            self.assert_fits(re.sub("[設計]", "..", rows).splitlines(), 40, columns)
+            self.assertIn(
+                "1 buried 3 index lines cut 1 dead link 1 duplicate entry", " ".join(rows.replace(",", "").split())
+            )
+        self.assertRegex(self.on_terminal("check", "--all"), r"x{50}\n +2 notes  1 buried")
+
+    def test_a_cut_index_is_worse_than_dead_links_and_a_folder_without_a_project_counts_whole(self):
+        folders = [self.folder({INDEX: filler(600)}), self.folder({INDEX: "- [t](gone.md)\n" * 2})]
+        folders.insert(1, write(self.memory_of(self.home / "gone"), with_notes(entries(50))))
+        told = self.cli("check", *folders, code=0).out
+        self.assertRegex(
+            told, r"2 dead links\n.*no project here\n.*400 index lines cut\n\n3 folders hold 50 notes. None"
+        )
+
+    def test_nothing_is_wrong_says_where_it_looked(self):
+        self.projects({"a": HEALTHY, "b": HEALTHY})
+        verdict = f"2 folders under {os.path.join('~', '.claude')} hold 2 notes. Nothing is wrong.\n"
+        self.assertTrue(self.on_terminal("check", "--all").endswith(f"ok\n\n{verdict}"))
+        write(self.home / "a/.claude/agent-memory/helper", HEALTHY)
+        self.assertIn(".claude and elsewhere hold 3 notes", self.on_terminal("check", "--all"))
+
+    def test_another_profile_is_named_with_the_command_that_checks_it(self):
+        self.projects({"a": HEALTHY})
+        write(self.home / ".claude-empty/projects/x/memory", {})
+        self.assertIn("Nothing is wrong", self.cli("check", "--all", code=0).out)
+        profile = self.home / ".claude-work"
+        write(profile / "projects/x/memory", ONE_BURIED)
+        told = self.cli("check", "--all", code=0).out
+        self.assertNotIn("Nothing is wrong", told)
+        self.assertRegex(told, r"\.claude-work.projects.*\s.*CLAUDE_CONFIG_DIR")
+        self.assertEqual([it["path"] for it in self.report("check", "--all")["warnings"]], [str(profile)])
+        if not WINDOWS:
+            self.assertEqual(self.shell(told.splitlines()[-1]), 1)
+        self.assertIsNone(self.hook("check", "--all"))
+        os.environ["CLAUDE_CONFIG_DIR"] = str(self.home / ".claude-empty")
+        self.assertEqual(self.cli("check", "--all", code=2).out.count("Another profile"), 2)
+
+    def test_every_trouble_leads_to_a_command(self):
+        for files, words, command in [
+            ({INDEX: "", ARCHIVE: MARK}, "bring the archive up to date", "archive --all"),
+            ({INDEX: "", "MEMORY 2.md": ""}, "1 folder has other findings", r"check \S*shop"),
+            ({"a.md": ""}, "Nothing loads 1 folder", r"check \S*shop"),
+        ]:
+            shutil.rmtree(self.config, ignore_errors=True)
+            self.projects({"shop": files, "fine": HEALTHY})
+            self.assertRegex(self.cli("check", "--all").out, rf"{words}.*\n.* {command}\S?\n\Z")
+
+    def test_what_failed_is_counted_and_its_error_comes_last(self):
+        self.projects({"a": ONE_BURIED, "b": {**ONE_BURIED, ARCHIVE: "mine"}})
+        self.assertIn("1 more could not be checked", self.cli("check", "--all", "typo", code=2).out)
+        shown = self.on_terminal("archive", "--all", columns=300)
+        self.assertRegex(shown, "b +failed  see the error below\n(?s:.*)leaves out 1 that failed(?s:.*)--force.*\n\\Z")
+
+    def test_a_warning_that_many_files_share_is_given_once(self):
+        self.projects({"a": HEALTHY, "b": HEALTHY})
+        for name in "ab":
+            self.settings(self.home / name, autoMemoryDirectory="relative")
+        self.assertRegex(self.cli("check", "--all").err, r"\A[^\n]*settings.json, [^\n]*settings.json: [^\n]*\n\Z")
+
+    def test_a_long_run_shows_its_progress_on_a_terminal_and_erases_it(self):
+        self.projects({"a": HEALTHY, "b": HEALTHY})
+        with mock.patch.object(memory_reach, "PROGRESS_WAIT", -1):
+            self.assertRegex(self.on_terminal("check", "--all"), r"\Afolder 1 of 2\rfolder 2 of 2\r {13}\r~")
+            self.assertEqual(self.cli("check", "--all").err, "")
+        self.assertNotIn("\r", self.on_terminal("check", "--all"))
+
+
+class Why(Case):
+    def test_it_gives_the_route_or_each_mention_and_ends_in_a_verdict(self):
         index = "---\nfront.md\n---\n<!-- noted.md -->\n- a.md\n" + filler(199) + "late.md"
         notes = dict.fromkeys(["c.md", "front.md", "noted.md", "late.md", "friend.md", "x/twin.md", "y/twin.md"], "")
         folder = self.folder({INDEX: index, "a.md": "\n[[b]]", "b.md": "c.md", "alone.md": "\n\nfriend.md", **notes})
         append(folder / "a.md", " twin.md")
         for note, answer in {
-            "c": "is buried):\n    MEMORY.md:5 names a.md\n    a.md:2 names b.md\n    b.md:1 names c.md",
-            str(folder / "a.md"): "is at step 1 (",
-            "late.md": "MEMORY.md:205, past the cut",
-            "noted.md": "MEMORY.md:4, in a comment",
-            "front.md": "MEMORY.md:2, in frontmatter",
-            "friend.md": "alone.md:3, by a file that has no route",
-            "alone.md": "nothing names it",
-            "y/twin.md": "a.md:2, by a name that fits another note too",
+            "c": "MEMORY.md:5 names a.md\n  a.md:2 names b.md\n  b.md:1 names c.md\nc.md is at step 3, .*: buried",
+            str(folder / "a.md"): "a.md is at step 1: in reach",
+            "late.md": "MEMORY.md:205 names late.md, in a line that does not load\n.*no route.*: buried",
+            "noted.md": "MEMORY.md:4 names noted.md, in a comment.*\n.*",
+            "front.md": "MEMORY.md:2 names front.md, in frontmatter.*\n.*",
+            "friend.md": "alone.md:3 names friend.md, but nothing leads to that file\n.*",
+            "alone.md": "is named in no file: buried",
+            "y/twin.md": "a.md:2 names y/twin.md, by a name that fits another note too\n.*",
         }.items():
-            self.assertIn(answer, self.cli("check", folder, "--why", note, code=1).out)
+            self.assertRegex(self.cli("check", folder, "--why", note, code=1).out, answer + r"\n\Z")
         self.assertEqual(self.audit(folder, "--why", "b.md")["why"]["mentions"][1]["line"], 2)
         self.assert_refused("x/twin.md or y/twin.md", "check", folder, "--why", "twin")
         self.assert_refused("give a note's file name", "check", folder, "--why", "qqq")
 
+    def test_it_suggests_a_note_for_a_typo_and_for_part_of_a_name(self):
+        folder = self.folder(empty_notes(INDEX, "ops/feedback_deploy_on_fridays.md", "deploy_keys.md", "billing.md"))
+        self.assert_refused("did you mean billing.md?", "check", folder, "--why", "biling")
+        both = "did you mean deploy_keys.md or ops/feedback_deploy_on_fridays.md?"
+        self.assert_refused(both, "check", folder, "--why", "Deploy")
+
+    def test_a_line_that_only_the_count_in_bytes_leaves_out_is_said_to_load(self):
+        folder = self.folder(with_notes(entries(110, 249, "語")))
+        self.assertIn("in a line that loads, but past", self.cli("check", folder, "--why", "n100").out)
+        self.assertIn("in a line that does not load", self.cli("check", folder, "--why", "n101").out)
+
     def test_why_follows_a_route_through_the_archive(self):
         folder = self.folder(ONE_BURIED)
         self.apply(folder)
-        route = f"    MEMORY.md:2 names {ARCHIVE}\n    {ARCHIVE}:7 names lost.md\n"
+        route = f"  MEMORY.md:2 names {ARCHIVE}\n  {ARCHIVE}:7 names lost.md\nlost.md is at step 2: in reach\n"
         self.assertIn(route, self.cli("check", folder, "--why", "lost", code=0).out)
 
 
@@ -4088,10 +4256,24 @@ class Hooks(Case):
         for last_line, shown in ("- never migrate on prod", True), ("- see secret.md", False):
             write(self.memory_of(self.root), {INDEX: filler(199) + last_line, "secret.md": "", "lost.md": ""})
             told = self.hook("archive", "--apply")
-            news = f"Our pointer line pushed this line of MEMORY.md past the load cut: {last_line}\n"
+            news = f'this no longer loads: "{last_line}".'
             self.assertEqual(news in told["systemMessage"], shown)
             self.assertNotIn(last_line, told["hookSpecificOutput"]["additionalContext"])
             self.assertNotIn(last_line, self.hook("archive", "--apply")["systemMessage"])
+
+    def test_many_folders_get_a_line_each_up_to_a_limit_and_what_is_told_once_comes_first(self):
+        write(self.memory_of(self.root).parent, {"first.jsonl": ""})
+        for number in range(30):
+            write(self.memory_of(self.home / f"gone{number}"), {INDEX: filler(205), "lost.md": ""})
+        for args in ["check"], ["archive", "--apply"]:
+            told = self.hook(*args, "--all", "--show", 0)
+            for text in told["systemMessage"], told["hookSpecificOutput"]["additionalContext"]:
+                *lines, rest = text.splitlines()
+                self.assertLessEqual(len(text), 2000)
+                self.assertEqual(len({re.search(r"gone\d+", line)[0] for line in lines}), len(lines))
+                self.assertIn(len(lines) + int(re.search(r"and (\d+) more", rest)[1]), (30, 31))
+        write(self.memory_of(self.home / "last"), {INDEX: filler(199) + "- a rule", "lost.md": ""})
+        self.assertIn('"- a rule"', self.hook("archive", "--apply", "--all")["systemMessage"].splitlines()[0])
 
     def test_the_project_is_where_the_conversation_started(self):
         write(self.memory_of(self.root), ONE_BURIED)
@@ -4124,7 +4306,9 @@ class Hooks(Case):
 
     def test_no_note_is_named(self):
         write(self.memory_of(self.root), {INDEX: "[t](secret_gone.md) secret.md", "secret.md": ""})
-        self.assertRegex(self.hook("check", "--strict")["systemMessage"], r"memory: dead-link\Z")
+        self.assertRegex(
+            self.hook("check", "--strict")["systemMessage"], r"memory: dead-link: 1 link leads to no note. To see"
+        )
         with unreadable("secret.md"):
             told = self.hook("check")
         self.assertEqual(told, {"systemMessage": "memory-reach: 1 note could not be read; `check` names them."})
@@ -4154,7 +4338,7 @@ class CommandLine(Case):
             ("no MEMORY.md", ["archive", self.folder({"a.md": ""}), "--apply"]),
             ("0 or more", ["check", folder, "--show", -1]),
             ("is empty", ["archive", "", "--apply"]),
-            ("required", []),
+            ("invalid choice", ["repair"]),
             ("unrecognized", ["archive", folder, "--app"]),
             ("unrecognized", ["check", folder, "--apply"]),
             ("--undo and --force", ["archive", folder, "--undo", "--force"]),
@@ -4177,6 +4361,15 @@ class CommandLine(Case):
         self.assertEqual(self.process("--version").out.split(), ["memory-reach", memory_reach.__version__])
         for args in [], ["check"], ["archive"]:
             self.assertIn("examples:", self.process(*args, "--help").out)
+
+    def test_with_no_arguments_the_help_goes_to_stderr(self):
+        told = self.cli(code=2)
+        self.assertEqual(told.out, "")
+        self.assertIn("examples:", told.err)
+
+    def test_a_usage_error_has_no_colour_codes(self):
+        told = self.process("check", "--show", "x", env={"FORCE_COLOR": "1"})
+        self.assertTrue(told.err.endswith("see `memory-reach check --help`" + os.linesep), told)
 
     def test_ctrl_c_and_no_memory(self):
         for failure, code, message in (KeyboardInterrupt, 130, "interrupted"), (MemoryError, 2, "out of memory"):
