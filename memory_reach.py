@@ -11,11 +11,12 @@ is at step 1, a note named by that one at step 2. A note further away, or with n
 What it reads:
   - In a memory folder: the index, the archive, every note, and our own backups.
   - To find folders: the client's settings files (managed, user and project); a project's `.git` file
-    and the `commondir` and `gitdir` files that it leads to; the names in the client's directory and
-    on the way to each project; and the dates of a project's top-level files. It reads no transcript.
+    and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
+    profiles (~/.claude*) and on the way to each project; and the dates of a project's top-level files.
+    It sees whether a transcript exists, and reads none.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
   - A baseline or listing that you name, a hook's event on stdin, and before a write Linux's mount table.
-  - Environment variables: the client's own (CLAUDE_*), and those for home, PATH and the terminal's width.
+  - Environment variables: the client's own (CLAUDE_*), home, PATH, and the terminal's width and colour.
 
 What it changes, and only under `archive --apply`:
   - It creates, replaces or removes memory-archive-index.md, and one pointer line in MEMORY.md. If
@@ -29,7 +30,7 @@ What it changes, and only under `archive --apply`:
     rename would lose. If a rename fails and leaves no file, it writes the old one again.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
-No other file is written. Commands that it prints, such as `mv`, are for you to run: nothing here starts
+No other file is written. Commands that it prints, such as `cp`, are for you to run: nothing here starts
 a process or opens a socket.
 
 The file goes from the job to the details:
@@ -38,6 +39,7 @@ The file goes from the job to the details:
     writing       all that changes the disk                           a wary reader can stop here
     the details   reading a folder, pointers, the archive's text, findings
                   the client's ways: comments, slugs, settings
+                  memory that a project left behind, and what a path means
                   baselines, listings, --why
     printing      reports, command line
 """
@@ -53,6 +55,7 @@ if (PYTHON := sys.version_info) < (3, 9):  # memory_reach.py needs Python 3.9 or
 # A hook runs this file at every start, so what few runs need is imported where it is used.
 import argparse
 import errno
+import gc
 import os
 import posixpath
 import re
@@ -1733,7 +1736,7 @@ def base_name(path: str) -> str:
 def as_path(written: str) -> str:
     """A name as written in Markdown, with its backslashes and percent escapes put right."""
     path = written.replace("\\", "/")
-    if "%" not in path:
+    if "%" not in path or not re.search("%[0-9A-Fa-f]{2}", path):  # so that a percentage costs no import
         return path
     from urllib.parse import unquote
 
@@ -1937,6 +1940,7 @@ class Prefilter:
     SHAPE = bytes.maketrans(b"-" + UNSURE, b"_" + b"?" * len(UNSURE)).lower()
     TAIL = re.compile(rb"_[a-z0-9?]+(?:_[a-z0-9?]+)*")
     PLAIN_WIKILINK = re.compile(rb"\[\[(?:([a-z0-9_]+)\]\])?")  # of any other wikilink, it gives an empty name
+    MAX_SHAPE = 60_000  # the tails of a longer one could take too much memory
 
     def __init__(self, titles: dict[str, str]) -> None:
         """`titles` is as for a Catalog."""
@@ -1982,7 +1986,7 @@ class Prefilter:
         return shape
 
     def _has_a_tail(self, shape: bytes) -> bool:
-        if len(shape) > ONE_READ:  # its tails could take too much memory
+        if len(shape) > self.MAX_SHAPE:
             return True
         tails = self.TAIL.findall(shape)
         return not self.tails.isdisjoint(tails) or ord("?") in b"".join(tails)
@@ -2022,7 +2026,7 @@ DATE = r"""(?ax)
     [-_./]? (?P<month> 0[1-9]|1[0-2] )
     [-_./]? (?P<day> 0[1-9]|[12]\d|3[01] ) (?!\d)
     (?: [T ] (?P<hour>\d\d) : (?P<minute>\d\d) (?: : (?P<second> \d\d (?:\.\d+)? ) )?
-        [ ]? (?: (?P<zone_hours> (?P<zone_sign>[-+]) \d\d ) :? (?P<zone_minutes> \d\d )? )?
+        [ ]? (?: (?P<zone_sign> [-+] ) (?P<zone_hours> \d\d ) :? (?P<zone_minutes> \d\d )? )?
     )?
 """
 
@@ -2075,15 +2079,20 @@ def seconds_of(text: str) -> float:
         return 0
     from datetime import date
 
-    field = found.groupdict("0")
     try:
-        days = date(int(field["year"]), int(field["month"]), int(field["day"])).toordinal()
+        days = date(int(found["year"]), int(found["month"]), int(found["day"])).toordinal()
     except ValueError:
         return 0
-    zone_minutes = int(field["zone_sign"] + field["zone_minutes"])
-    hours = 24 * days + int(field["hour"]) - int(field["zone_hours"])
-    minutes = 60 * hours + int(field["minute"]) - zone_minutes
-    return 60 * minutes + float(field["second"])
+    minutes = 24 * 60 * days
+    if found["hour"]:
+        minutes += 60 * int(found["hour"]) + int(found["minute"])
+    if found["zone_sign"]:
+        offset = 60 * int(found["zone_hours"]) + int(found["zone_minutes"] or 0)
+        if found["zone_sign"] == "+":
+            minutes -= offset
+        else:
+            minutes += offset
+    return 60 * minutes + float(found["second"] or 0)
 
 
 def archive_order(name: str, frontmatter: str) -> tuple[bool, float, str]:
@@ -2125,6 +2134,8 @@ def draft_archive(folder: Folder, load: Load, carried: str) -> bytes:
 # ======================================================================================
 
 
+MAX_OPENING = 4096  # bytes of an archive in which to look for our mark
+
 # Only "ours" is certain, and so only such a line may leave the archive without being kept among the backups.
 Label = Literal[
     "ours",  # a header that a release wrote, or an entry that today's notes would give again
@@ -2158,7 +2169,7 @@ class Layout(NamedTuple):
 
 def is_ours(archive: bytes | None) -> bool:
     """Whether the archive starts with our mark. A merge may have put a conflict marker above it."""
-    start = with_unix_newlines(decode((archive or b"")[:ONE_READ]))
+    start = with_unix_newlines(decode((archive or b"")[:MAX_OPENING]))
     return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
 
 
@@ -3314,6 +3325,7 @@ class Settings:
     def __init__(self) -> None:
         self.warnings: list[Problem] = []
         self._read = cache(self._read_file)
+        self.rules = cache(self._rules)
         self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
         self.configs = {self.config}
         users = self._read(os.path.join(self.config, "settings.json"))
@@ -3332,7 +3344,7 @@ class Settings:
         drop_ins = glob(os.path.join(MANAGED_DIRECTORY, "managed-settings.d", "*.json"))
         self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json"), *sorted(drop_ins)]
 
-    def rules(self, start: str) -> Rules:
+    def _rules(self, start: str) -> Rules:
         """Those for a conversation that starts in this directory."""
         project = locate_project(start)
         files = [os.path.join(project.start, ".claude", name) for name in ("settings.json", "settings.local.json")]
@@ -5116,7 +5128,7 @@ def print_handover(out: Screen, options: Options, run: Run, handover: Handover) 
         if notes := [name for name in handover.missing if name != INDEX]:
             what = f"the {counted(len(notes), 'note')}"
         target = with_tilde(stray.project or stray.destination)
-        advice = f"To copy {what} to {target} (this overwrites nothing), run this and then check again:"
+        advice = f"To copy {what} to {target} (this overwrites nothing), run this, and then the same check again:"
         out.step(advice, copy_command(stray.path, stray.destination))
         return
     opening = "Unless"
@@ -6119,4 +6131,5 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
+    gc.freeze()  # what is defined above lives to the end, and searching it for garbage takes 3% of a hook's time
     sys.exit(main())

@@ -2,6 +2,19 @@
 
 MEMORY_REACH_THOROUGH=1       run the long forms of the fault, race and property tests
 MEMORY_REACH_CLAUDE=BINARY    also check the rules against that Claude Code binary
+
+The sections, each under a banner, and their classes:
+
+    Fixtures     Case, which all build on, and the texts that users have stored
+    Reading      LoadCut, WideScripts, Pointers, Prefilter, Findings, RealFiles, Limits
+    The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
+                 and three seeded properties: Properties, RandomSequences, EditedArchives
+    Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
+    Finding      TheCurrentProject, Settings, EveryFolder, Guesses, Advice
+    Screens      Request, Reports, Commands, SeveralFolders, Why
+    Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
+    Promises     Trust, which checks the module's docstring against its syntax tree
+    The client   RealClient, which runs only if it is given a binary
 """
 
 import ast
@@ -76,6 +89,9 @@ EARLIER_SCRIPTS_POINTER = "- [Archive tier](memory-archive-index.md): 9 older no
 
 # The README gives these word for word.
 GITATTRIBUTES = "memory-archive-index.md merge=union"
+INSTALLED_HOOK = """
+{"type": "command", "command": "memory-reach archive --apply --hook"}
+"""
 HOOK_SETTINGS = """\
 {"hooks": {"SessionStart": [{"hooks": [
   {"type": "command", "command": "python3 ~/memory_reach.py archive --apply --hook"}
@@ -2656,7 +2672,7 @@ class ConcurrentWrites(Case):
 
 
 # ======================================================================================
-# Finding, explaining and watching
+# Finding folders, and memory that a project left behind
 # ======================================================================================
 
 
@@ -3678,6 +3694,11 @@ class Advice(StrayCase):
         self.cli("check", folder, "--strict", code=0)
 
 
+# ======================================================================================
+# Screens: what a person reads and pastes
+# ======================================================================================
+
+
 class Request(FolderCase):
     """Edits of the index that take judgement are handed to the person's agent."""
 
@@ -4105,6 +4126,11 @@ class Why(Case):
         self.assertIn(route, self.cli("check", folder, "--why", "lost", code=0).out)
 
 
+# ======================================================================================
+# Programs: baselines, listings, hooks, exit codes, JSON and the library
+# ======================================================================================
+
+
 class Baselines(Case):
     def save(self, *args):
         return write(self.root, {"base.json": self.cli("check", *args, "--json").out}) / "base.json"
@@ -4515,7 +4541,7 @@ class Library(Case):
 
 
 # ======================================================================================
-# What the module's docstring promises, checked on its syntax tree
+# Promises: the module's docstring, checked on its syntax tree
 # ======================================================================================
 
 # All that the module may use of the standard library: anywhere, or only in the section named.
@@ -4529,7 +4555,6 @@ PURE_MODULES = {
     "difflib",
     "errno",
     "functools",
-    "heapq",
     "itertools",
     "json",
     "math",
@@ -4545,13 +4570,13 @@ ALLOWED_ANYWHERE = {
     "contextlib": {"ExitStack", "contextmanager", "suppress"},
     "glob": {"escape", "glob"},
     "io": {"BytesIO", "TextIOWrapper"},
-    "os": {"DirEntry", "PathLike", "environ", "fsdecode", "fsencode", "fspath", "name", "sep", "stat_result"}
+    "os": {"PathLike", "environ", "fsdecode", "fsencode", "fspath", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
     | {"W_OK", "access", "get_exec_path", "major", "minor", "strerror", "walk"},
-    "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normpath", "relpath"}
-    | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samefile", "samestat", "split"},
+    "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normpath"}
+    | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samestat", "split"},
     "posixpath": {"dirname", "join", "normpath"},
-    "sys": {"executable", "getfilesystemencodeerrors", "getfilesystemencoding", "maxsize", "platform", "version_info"},
+    "sys": {"executable", "getfilesystemencodeerrors", "maxsize", "platform", "version_info"},
     "time": {"localtime", "monotonic", "sleep", "strftime"},
 }
 ALLOWED_BY_SECTION = {
@@ -4567,6 +4592,7 @@ ALLOWED_BY_SECTION = {
     "Reports": {"shutil": {"get_terminal_size", "which"}, "sys": {"argv", "stdout"}},
     "Command line": {
         "argparse": {"ArgumentParser", "RawDescriptionHelpFormatter"},
+        "gc": {"freeze"},
         "sys": {"argv", "exit", "stderr", "stdin", "stdout"},
         "threading": {"Thread"},
     },
@@ -4635,6 +4661,13 @@ class Trust(unittest.TestCase):
         self.assertEqual(self.forbidden_uses(self.SOURCE), [])
         self.assertRegex(self.SOURCE, r"(?m)^READ_FLAGS = os.O_RDONLY( \| getattr\(.*?\))+$")
 
+    def test_nothing_is_allowed_that_the_module_does_not_use(self):
+        used = {(module, name) for _, module, name in Uses(self.SOURCE).found}
+        tables = [ALLOWED_ANYWHERE, *ALLOWED_BY_SECTION.values()]
+        allowed = {(module, name) for table in tables for module, names in table.items() for name in names}
+        self.assertEqual(allowed - used, set())
+        self.assertEqual(PURE_MODULES - {module for module, _ in used}, set())
+
     def test_that_check_can_fail(self):
         for code, caught in [
             ("import argparse, socket, subprocess", ["socket.", "subprocess."]),
@@ -4691,7 +4724,7 @@ class Trust(unittest.TestCase):
 
 
 # ======================================================================================
-# The real client, against a Messages API mock on loopback
+# The client: a real one, against a Messages API mock on loopback
 # ======================================================================================
 
 

@@ -50,8 +50,10 @@ class Generator:
     def word(self) -> str:
         if self.rng.random() > 0.03:
             return self.rng.choice(TOPICS + FILLER + NEAR_MISSES)
-        joint = self.rng.choice("-_")
-        identifier = joint.join([*self.rng.sample(TOPICS, self.rng.randint(1, 2)), f"{self.rng.randrange(65536):x}"])
+        separator = self.rng.choice("-_")
+        identifier = separator.join(
+            [*self.rng.sample(TOPICS, self.rng.randint(1, 2)), f"{self.rng.randrange(65536):x}"]
+        )
         return self.rng.choice([identifier, f"`{identifier}`", f"lib/{identifier}.go", f"({identifier})"])
 
     def words(self, count: int) -> str:
