@@ -9,11 +9,11 @@ Claude Code, "the client" below, loads only the top of a folder's index, MEMORY.
 is at step 1, a note named by that one at step 2. A note further away, or with no route, is buried.
 
 What it reads:
-  - In a memory folder: the index, the archive, every note, and our own backups.
+  - In a memory folder: the index, the archive, every note, their dates, and our own backups.
   - To find folders: the client's settings files (managed, user and project); a project's `.git` file
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
-    profiles (~/.claude*) and on the way to each project; and the dates of a project's top-level files.
-    It sees whether a transcript exists, and reads none.
+    profiles (~/.claude*) and on the way to each project (for a very long path, also below that); and the
+    dates of a project's top-level files. It sees whether a transcript exists, and reads none.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
   - A baseline or listing that you name, a hook's event on stdin, and before a write Linux's mount table.
   - Environment variables: the client's own (CLAUDE_*), home, PATH, and the terminal's width and colour.
@@ -21,13 +21,15 @@ What it reads:
 What it changes, and only under `archive --apply`:
   - It creates, replaces or removes memory-archive-index.md, and one pointer line in MEMORY.md. If
     another program appends to the index just as it is replaced, that text is appended to the new one.
-  - It first copies both to .memory-reach-backups/, which gets the folder's owner and a .gitignore. It
-    prunes the routine copies there to each file's first and newest ten, and renames one that undo used.
-    Lines that leave the archive, and that the notes would not give again, are kept there for good.
+  - It first copies each file that it changes to .memory-reach-backups/, which gets the folder's owner and
+    a .gitignore. It prunes those copies to each file's first and newest ten, and renames one that undo
+    used. What --force replaced, what another program wrote too late, and lines that leave the archive and
+    cannot be made again are kept there for good.
   - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode and
-    owner and is renamed over it. If the index is a symlink, that happens beside its target.
-  - It writes in place instead on Windows and SMB, and to an index whose hard links, mode or owner a
-    rename would lose. If a rename fails and leaves no file, it writes the old one again.
+    owner and is renamed over it. If the index is a symlink, that happens beside its target. If a rename
+    fails and leaves no file, it writes the old one again.
+  - It writes in place instead on Windows, on an SMB share that Linux has mounted, and to an index whose
+    hard links, mode or owner a rename would lose.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
 No other file is written. Commands that it prints, such as `cp`, are for you to run: nothing here starts
@@ -37,8 +39,8 @@ The file goes from the job to the details:
 
     the job       check, archive, the cut, the walk and the plan      a newcomer can stop here
     writing       all that changes the disk                           a wary reader can stop here
-    the details   reading a folder, pointers, the archive's text, findings
-                  the client's ways: comments, slugs, settings
+    the details   errors, reading a folder, pointers, the archive's text, findings
+                  the client's ways: comments, slugs, settings, which folder is whose
                   memory that a project left behind, and what a path means
                   baselines, listings, --why
     printing      reports, command line
@@ -280,6 +282,7 @@ class PlanDetails(NamedTuple):
     leftovers: dict[int, str]  # by number, the index lines that still lead to an archive that was undone
     kept: Sequence[str] = ()  # every line that leaves it and cannot be made again, for a backup that is never pruned
     is_first: bool = False  # there was no archive of ours before
+    pushed_plain: Sequence[str] = ()  # the pushed lines that name no note, which the archive does not make up for
 
 
 class Archived(NamedTuple):
@@ -586,10 +589,11 @@ def require_no_link_out(folder: Folder) -> None:
         return
     for link in filter(os.path.islink, map(folder.path, [INDEX, *folder.notes])):
         target = os.path.realpath(link)
-        if not lies_in(target, project) and not lies_in(target, os.path.realpath(place.path)):
+        is_projects_page = lies_in(target, project) and is_markdown(target)  # and not its .env, say
+        if not is_projects_page and not lies_in(target, os.path.realpath(place.path)):
             raise ReachError(
-                "its index or a note is a link that leads out of the project, and may have come with a clone, so "
-                "nothing was written; look at its links, and if they are yours, give `archive` this folder's path"
+                "its index or a note is a link to an unrelated file, and may have come with a clone, so nothing "
+                "was written; look at its links, and if they are yours, give `archive` this folder's path"
             )
 
 
@@ -672,7 +676,7 @@ class Writer:
         try:
             with errors_about(path):
                 if change.new is None:
-                    self._swap(path, change, partial(os.unlink, path))
+                    self._swap(path, change, None)
                     require_durable(path, None)
                 else:
                     self._store(path, change, change.new)
@@ -686,7 +690,7 @@ class Writer:
             elif must_write_in_place(change.file, os.stat(path), os.stat(temporary)):
                 self._write_in_place(path, change.file, change.old, new)
             else:
-                self._swap(path, change, partial(os.replace, temporary, path))
+                self._swap(path, change, temporary)
 
     def _create(self, temporary: str, path: str, file: str, new: bytes) -> None:
         try:
@@ -698,17 +702,20 @@ class Writer:
         self.changed.add(file)
         require_durable(path, new)
 
-    def _swap(self, path: str, change: Change, swap: Callable[[], None]) -> None:
-        """Replace or remove a file atomically. The old one stays open, to show what was written to it too late."""
+    def _swap(self, path: str, change: Change, temporary: str | None) -> None:
+        """Replace a file with `temporary`, or remove it. It stays open, to show what was written to it too late."""
         status = os.stat(path)
         with open_guarded(path, "rb") as old_file:
             with keep_writers_off(old_file):
                 require_as_planned(old_file, path, change.old)
             self.changed.add(change.file)
             try:
-                patiently(swap)
+                if temporary:
+                    patiently(partial(os.replace, temporary, path))
+                else:
+                    patiently(partial(os.unlink, path))
             except OSError:
-                self._recover(old_file, status, path, change)
+                self._recover(old_file, status, path, change, temporary)
                 raise
             try:
                 if change.new is not None:  # a removed file may linger on Windows while we have it open
@@ -716,30 +723,39 @@ class Writer:
             finally:
                 self._rescue(old_file, path, change)
 
-    def _recover(self, old_file: BinaryIO, status: os.stat_result, path: str, change: Change) -> None:
-        """Look at the disk after a swap that failed. It may have happened even so, or have deleted the file."""
+    def _recover(
+        self, old_file: BinaryIO, status: os.stat_result, path: str, change: Change, temporary: str | None
+    ) -> None:
+        """Look at the disk after a swap that failed. It may have deleted the file, or have taken place even so."""
         latest = change.old or b""
         with suppress(OSError):  # the handle may have gone stale
             latest = read_again(old_file)
         old_file.close()  # a deleted file may keep its name for as long as it is open
-        time.sleep(CACHE_WAIT)
-        if change.new is not None and not file_type(path):
-            create_file(path, latest, status)
-            require_durable(path, latest)
-        if read_file(path) != change.new:
+        try:
+            time.sleep(CACHE_WAIT)
+        finally:  # also on Ctrl-C
+            was_deleted = temporary is not None and not file_type(path)
+            if was_deleted:
+                create_file(path, latest, status)
+                require_durable(path, latest)
+        took_place = not was_deleted and not file_type(temporary or path)
+        if not took_place:
             self.changed.remove(change.file)
         elif latest != change.old:
-            save_backup(self.folder, change.file, latest, "late")
+            self._keep_late_write(latest, path, change, writer_is_done=True)
 
     def _rescue(self, old_file: BinaryIO, path: str, change: Change) -> None:
-        """Save what went into the replaced file after our last look, and carry appended lines over."""
+        """See whether anything went into the replaced file after our last look."""
         time.sleep(SETTLE)
         writer_is_done = False
         with suppress(BlockingIOError), keep_writers_off(old_file):
             writer_is_done = True
         late = read_again(old_file)
-        if late == change.old and writer_is_done:
-            return
+        if late != change.old or not writer_is_done:
+            self._keep_late_write(late, path, change, writer_is_done)
+
+    def _keep_late_write(self, late: bytes, path: str, change: Change, writer_is_done: bool) -> None:
+        """Back up what the replaced file came to hold, and carry appended lines over."""
         appended = b""
         if change.file == INDEX and late.startswith(change.old or b""):
             appended = late.removeprefix(change.old or b"")
@@ -922,6 +938,7 @@ def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
 #   kept       the lines that left the archive and cannot be made again from the notes
 #   late       what another process wrote while we replaced the file
 BackupKind = Literal["bak", "forced", "restored", "kept", "late"]
+WHOLE_FILES: tuple[BackupKind, ...] = ("bak", "forced", "restored", "late")
 GITIGNORE = b"*\n"  # two clones would each commit a backup of the same name, and conflict
 
 
@@ -982,12 +999,14 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
     gitignore = os.path.join(directory, ".gitignore")
     if not file_type(gitignore):
         create_private(gitignore, GITIGNORE, os.stat(directory))
-    backups = list_backups(folder.place.path, file)
-    # A run that failed may have left this very backup. It made two at most: the kept lines and the whole file.
-    alike = [backup for backup in backups if (backup.kind == "kept") == (kind == "kept")]
-    if alike and alike[-1].kind == kind and read_file(alike[-1].path) == data:
-        return alike[-1].path
-    number = 1 + max((backup.number for backup in backups), default=0)
+    # A run that failed may have left this very backup: as the newest kept lines, or as the newest whole file.
+    series = WHOLE_FILES
+    if kind == "kept":
+        series = ("kept",)
+    newest = newest_backup(folder.place.path, file, series)
+    if newest and newest.kind == kind and read_file(newest.path) == data:
+        return newest.path
+    number = 1 + max((backup.number for backup in list_backups(folder.place.path, file)), default=0)
     path = os.path.join(directory, f"{file}.{number:06}.{kind}")
     create_private(path, data, status_to_copy(folder, file))
     return path
@@ -1545,7 +1564,7 @@ class Folder:
             return True
         if written.startswith("../"):
             return False
-        if any(map(has_a_slug, self.spellings)) and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
+        if any(map(is_under_projects, self.spellings)) and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
             return False
         if written.startswith("//") or "\\" in written:  # on Windows, a look at such a path would ask another machine
             return True
@@ -2194,10 +2213,15 @@ def layout_of(text: str) -> Layout:
     return Layout(is_wrapped, "- ")
 
 
+def unescaped(text: str) -> str:
+    """Less the backslashes that a formatter adds, and the percent escapes that it puts into links."""
+    return as_path(text.replace("\\", ""))
+
+
 def unformatted(entry: str) -> str:
     """What no formatter changes of an entry."""
-    words = entry[1:].split()  # less the bullet
-    return "".join(words).replace("\\", "").replace("*", "_")
+    words = unescaped(entry[1:]).split()  # less the bullet
+    return "".join(words).replace("`", "").replace("*", "_")
 
 
 def label_item(folder: Folder, item: re.Match[str], layout: Layout, is_below_entries: bool) -> list[Label]:
@@ -2229,14 +2253,14 @@ def label_item(folder: Folder, item: re.Match[str], layout: Layout, is_below_ent
 def label_by_form(text: str, layout: Layout) -> Label:
     if re.fullmatch(ENTRY, text):
         return "outdated"
-    unwrapped = "-" + single_spaced(text.replace("\\", ""))[1:]
+    unwrapped = "-" + single_spaced(unescaped(text))[1:]
     if text.startswith(layout.bullet) and re.match(ENTRY, unwrapped):
         return "doubtful"
     return "theirs"
 
 
 def label_lines(folder: Folder) -> list[Line]:
-    """Each line of our archive as it was read, and whose it seems to be. All that a fence holds is theirs."""
+    """Each line of our archive as it was read, and whose it seems to be. A line in a fence is never taken for ours."""
     text = archive_text(folder.archive)
     layout = layout_of(text)
     in_unknown_header = not re.search(ANY_ADVICE, text) and bool(listed_names(folder.archive))  # an older script's
@@ -2443,6 +2467,7 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
         removed=len(removed),
         leftovers={line.line: line.text.rstrip() for line in leftovers},
         kept=[line.text for line in leaving],
+        pushed_plain=[line.text.rstrip() for line in pushed if not folder.named_in(line.text)],
         is_first=is_ours(plan.new_archive) and not is_ours(folder.archive),
     )
 
@@ -2556,9 +2581,8 @@ def lost_lines_text(lines: int) -> str:
     return counted(lines, f"line of {INDEX} does not load", f"lines of {INDEX} do not load")
 
 
-def plain_lines_text(lines: int) -> str:
-    """Of the lines that do not load, those that name no note."""
-    return counted(lines, "of them is", "of them are") + " plain text, which no archive brings back"
+def is_stranded(findings: Iterable[Finding]) -> bool:
+    return any(finding.code == "stranded" for finding in findings)
 
 
 # ======================================================================================
@@ -2715,7 +2739,7 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def missing_index_advice(path: str) -> str:
-    if backup := newest_backup(path, INDEX, ("bak", "late")):
+    if backup := newest_backup(path, INDEX, WHOLE_FILES):
         return f"Copy its newest backup, {backup.path}, to {INDEX}. Then run `archive`."
     return (
         f"If there is a memory.md in any other letter case, rename it to {INDEX}. "
@@ -2727,7 +2751,7 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
     yield from folder.place.findings
     if folder.index is None and folder.notes:
-        yield from stranded(f"there is no {INDEX}", missing_index_advice(folder.place.path))
+        yield from stranded_findings(f"there is no {INDEX}", missing_index_advice(folder.place.path))
     if line := merge_conflict_line(folder.index or b""):
         advice = "Keep the lines that you want, and delete the markers."
         yield new_finding("merge-conflict", f"{INDEX} holds git's conflict markers", advice, Spot(line, "the first"))
@@ -2758,7 +2782,10 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
 def past_cut_spots(folder: Folder, load: Load) -> Iterator[Spot]:
     yield Spot(next(part.line for part in load.parts if part.zone == "past-cut"), "the first of them")
     if plain := [line for line in load.lines_in("past-cut") if not folder.named_in(line.text)]:
-        yield Spot(None, plain_lines_text(len(plain)))
+        which = "a line"
+        if len(plain) > 1:
+            which = f"the first of {len(plain):,}"
+        yield Spot(plain[0].line, f"{which} with no link to a note; no archive restores such text")
     if load.size.chars > MAX_SIZE and not load.is_too_large:
         sizes = Counter({line.line: size_of(line.text, "chars", "utf-8") for line in load.lines_in(*BODY)})
         ranks = ("the longest line", "the second longest", "the third longest")
@@ -2791,14 +2818,14 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
 
 def archive_findings(folder: Folder) -> Iterator[Finding]:
     units: set[Unit] = {folder.unit, "bytes"}  # an archive made by the cautious default is good for either
-    advice = "Run `archive --apply`."
+    advice = "Run `archive --apply` on this folder, which renews the archive and its line in the index."
     try:
         plans = [plan_archive(folder, unit) for unit in units]
         if ARCHIVE in folder.at_step_one and Plan(folder.index, folder.archive) in plans:
             return
     except ReachError as refusal:
         advice = f"`archive` would mend that, but refuses: {refusal}."
-    fact = f"the archive, or the line of {INDEX} that leads to it, is out of date"
+    fact = f"the archive is out of date, as a note or {INDEX} has changed"
     yield new_finding("stale-archive", fact, advice, file=ARCHIVE)
 
 
@@ -3197,10 +3224,10 @@ def every_slug_of(path: str) -> tuple[str, ...]:
 
 
 def names_by_slug(directory: str) -> dict[str, list[str]]:
-    names = defaultdict(list)
+    names: dict[str, list[str]] = {}
     for name in os.listdir(directory):
         for slug in every_slug_of(name):
-            names[slug].append(name)
+            names.setdefault(slug, []).append(name)
     return names
 
 
@@ -3244,7 +3271,7 @@ def directories_with(slug: str, names_in: Callable[[str], dict[str, list[str]]])
         fitting = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
         if was_cut:
             fitting += [own for own in names if f"{own}-".startswith(rest)]
-        pending += [(os.path.join(directory, name), rest[len(own) + 1 :]) for own in fitting for name in names[own]]
+        pending += [(os.path.join(directory, it), rest[len(own) + 1 :]) for own in fitting for it in names.get(own, ())]
     if was_cut:
         return directory_with_hash(slug, found, certain)
     return Namesakes(sorted(found), certain)
@@ -3285,12 +3312,12 @@ NO = ("0", "false", "no", "off")
 
 
 class Setting(NamedTuple):
-    value: str = ""
+    value: str = ""  # as text, whatever its type in the file
     file: str = ""
     is_projects: bool = False  # that file is the project's, and so may have come with a clone
 
 
-Rules = dict[str, Setting]  # the strongest value of each setting and variable; one that is not set is empty
+Rules = defaultdict[str, Setting]  # the strongest value of each setting and variable; one that is not set is empty
 
 
 def parse_json(text: str) -> list[Any]:
@@ -3359,7 +3386,7 @@ class Settings:
                 rules[name] = self._read(self.user).get(name, Setting())
         return rules
 
-    def _read_file(self, file: str) -> Rules:
+    def _read_file(self, file: str) -> dict[str, Setting]:
         if not os.path.exists(file):
             return {}
         try:
@@ -3400,7 +3427,7 @@ class Settings:
         return ""
 
 
-def stranded(cause: str, advice: str) -> tuple[Finding, ...]:
+def stranded_findings(cause: str, advice: str) -> tuple[Finding, ...]:
     return (new_finding("stranded", f"nothing loads these notes, as {cause}", advice),)
 
 
@@ -3412,23 +3439,31 @@ def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
     for name in names:
         variable = rules[name]
         if variable.value.strip().lower() in YES:
-            return stranded(f"{name} is set in {variable.file}", "To load them, unset it.")
+            return stranded_findings(f"{name} is set in {variable.file}", "To load them, unset it.")
     enabled = rules["autoMemoryEnabled"]
     if enabled.value == "False" and rules[DISABLE_MEMORY].value.strip().lower() not in NO:
-        return stranded(
+        return stranded_findings(
             f"{enabled.file} switches auto memory off", "To load them, set autoMemoryEnabled to true there."
         )
-    if not subagent and is_move_distrusted(rules, "settings.json"):
+    if not subagent and is_move_distrusted(rules):
         cause = f"{rules[MOVED].file} sets {MOVED} while {BLOCK_READS} is on"
-        return stranded(cause, f"Move {MOVED} into a .claude/settings.local.json that git does not track.")
+        advice = f"Remove {MOVED} there. In a git checkout, a settings.local.json that git does not track may set it."
+        return stranded_findings(cause, advice)
     return ()
 
 
-def is_move_distrusted(rules: Rules, file_name: str) -> bool:
-    """Under BLOCK_READS, a project loads no memory if a file that came with it says where that is."""
-    moved = rules[MOVED]
-    is_moved_by_that_file = moved.value and moved.is_projects and os.path.basename(moved.file) == file_name
-    return bool(is_moved_by_that_file and rules[BLOCK_READS].value)
+def is_move_in_doubt(rules: Rules) -> bool:
+    """Under BLOCK_READS, a project loads no memory if a file that may have come with it says where that is."""
+    return bool(rules[BLOCK_READS].value and rules[MOVED].value and rules[MOVED].is_projects)
+
+
+def is_move_distrusted(rules: Rules) -> bool:
+    """The client trusts only local settings that git says are untracked. Whether it does, we cannot see."""
+    if not is_move_in_doubt(rules):
+        return False
+    directory, name = os.path.split(rules[MOVED].file)
+    is_in_git = any(os.path.exists(os.path.join(outer, ".git")) for outer in upwards(directory))
+    return name != "settings.local.json" or not is_in_git
 
 
 # ======================================================================================
@@ -3452,7 +3487,7 @@ def holds_memory(path: str) -> bool:
         return True
 
 
-def has_a_slug(folder: str) -> bool:
+def is_under_projects(folder: str) -> bool:
     return parent_name(os.path.dirname(folder)) == "projects"
 
 
@@ -3461,7 +3496,8 @@ def distinct(places: Iterable[Place]) -> dict[str, Place]:
     best = {}
     for key, mentions in group_by(lambda place: identity(place.path), places).items():
         place = min(mentions, key=lambda place: (place.project is None, len(place.findings)))
-        best[key] = place._replace(named=any(mention.named for mention in mentions))
+        named = any(mention.named for mention in mentions)
+        best[key] = place._replace(named=named, discovered=all(mention.discovered for mention in mentions))
     return best
 
 
@@ -3481,9 +3517,6 @@ class Finder:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
         root = locate_project(start).root
         rules = self.settings.rules(start)
-        if is_move_distrusted(rules, "settings.local.json") and holds_any(root, ".git"):
-            doubt = f"if git tracks this file, no memory loads, as it sets {MOVED} while {BLOCK_READS} is on"
-            self.settings.warnings.append(Problem(rules[MOVED].file, f"{doubt}; keep it out of git"))
         folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
         return Place(folder, root, switched_off(rules))
 
@@ -3516,8 +3549,12 @@ class Finder:
         folder = named or self._folder_by_slug(os.path.realpath(start), start)
         return not glob(os.path.join(escape(os.path.dirname(folder)), "*.jsonl"))
 
-    def split_memory(self, directory: str) -> Iterator[Problem]:
-        """A warning, if it depends on where a conversation starts which of a project's notes it gets."""
+    def warnings_about(self, directory: str) -> Iterator[Problem]:
+        """Whether git decides if a project's memory loads, or the place where a conversation starts decides which."""
+        rules = self.settings.rules(directory)
+        if is_move_in_doubt(rules) and not is_move_distrusted(rules):
+            doubt = f"if git tracks this file, no memory loads, as it sets {MOVED} while {BLOCK_READS} is on"
+            yield Problem(rules[MOVED].file, f"{doubt}; keep it out of git")
         own, *others = (self.used_from(start).path for start in possible_starts(directory))
         advice = f"to have one folder, set {MOVED} in settings.local.json or, if that is done, merge the two"
         for other in others:
@@ -3532,11 +3569,11 @@ class Finder:
         """
         slugs = {}
         for config in sorted(self.settings.configs):
-            for path in self.paths_in(os.path.join(config, "projects")):
+            for path in self.search(os.path.join(config, "projects")):
                 slugs[os.path.join(path, "memory")] = comparable(slug_of(from_disk(os.path.basename(path))))
         return slugs
 
-    def paths_in(self, parent: str) -> list[str]:
+    def search(self, parent: str) -> list[str]:
         """All that a directory holds. One that cannot be listed goes into `unsearchable`."""
         try:
             return [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
@@ -3642,7 +3679,7 @@ def used_in(finder: Finder, directory: str) -> Iterable[Place]:
 
 def subagents_in(finder: Finder, claude_directory: str, project: str | None) -> Iterator[Place]:
     for scope in AGENT_SCOPES:
-        for path in finder.paths_in(os.path.join(claude_directory, scope)):
+        for path in finder.search(os.path.join(claude_directory, scope)):
             rules = finder.settings.rules(project or OUTSIDE_PROJECTS)
             yield Place(path, project, switched_off(rules, subagent=True))
 
@@ -3662,7 +3699,9 @@ def judge_unused(finder: Finder, folder: str, namesakes: Namesakes) -> tuple[Pla
         return Place(folder, None, used.findings), None
     if any(finder.used_from(other).path != used.path for other in namesakes.directories):
         cause = f"conversations in {' and in '.join(namesakes.directories)} use other folders"
-        return Place(folder, None, stranded(cause, f"For the project whose notes these are, {PAIRING_ADVICE}.")), None
+        return Place(
+            folder, None, stranded_findings(cause, f"For the project whose notes these are, {PAIRING_ADVICE}.")
+        ), None
     return Place(folder, start, stranded_by_move(finder, start)), Stray(folder, used.path, used.project)
 
 
@@ -3682,8 +3721,8 @@ def stranded_by_move(finder: Finder, start: str) -> tuple[Finding, ...]:
     cause = f"conversations in {start} use"
     if (moved := finder.settings.rules(start)[MOVED]).value:
         cause = f"{moved.file} has Claude Code use"
-    advice = "Copy them there. `check` on this folder gives the steps."
-    return stranded(f"{cause} {finder.used_from(start).path} instead", advice)
+    advice = "Copy them there, by the steps that end the report on this folder."
+    return stranded_findings(f"{cause} {finder.used_from(start).path} instead", advice)
 
 
 def last_written(folder: str) -> float:
@@ -3711,8 +3750,8 @@ def other_profiles(settings: Settings) -> list[str]:
 # ======================================================================================
 
 
-SAME_NAME = "its name ends like this one's"
-SAME_PARENT = "it lay beside this one"
+SAME_NAME = "its project had a similar name"
+SAME_PARENT = "its project was nearby"
 CLUES = (None, SAME_NAME, SAME_PARENT)  # the surest first
 
 
@@ -3815,38 +3854,54 @@ class Handover(NamedTuple):
 
     stray: Stray
     missing: list[str]  # the files that the destination lacks
-    differing: list[str]  # those of one name, where the old one has a line that the new one lacks
+    differing: list[str]  # those of one name, where the new one does not hold the old one's lines in order
     retirement: Retirement | None  # once nothing is missing, and only for a folder that the client made
 
 
 def handover_of(finder: Finder, stray: Stray) -> Handover:
-    unread: set[Problem] = set()
-    names = list_folder(stray.path, unread)
-    if unread:
-        raise ReachError("a subfolder cannot be read, so its notes cannot be copied; run again once it can be")
-    if holds_any(stray.path, INDEX):
-        names.insert(0, INDEX)
-    if not is_ours(read_file(os.path.join(stray.path, ARCHIVE)) or MARK.encode()):
-        names.append(ARCHIVE)
+    if lies_in(os.path.realpath(stray.destination), os.path.realpath(stray.path)):
+        raise ReachError(f"it cannot be copied to {stray.destination}, which lies inside it; set {MOVED} elsewhere")
+    old = Folder(Place(stray.path), "bytes")
+    if old.unread:
+        raise ReachError("not all of it can be read, so it cannot be copied; run again once it can be")
 
-    missing = [name for name in names if not holds_any(stray.destination, to_disk(name))]
-    if missing:
+    # What the copy takes: each note, and all else at the top that is not hidden. Our archive can be made again.
+    at_top = [from_disk(os.path.basename(path)) for path in glob(os.path.join(escape(stray.path), "*"))]
+    names = sorted(name for name in {*at_top, *old.notes} if os.path.exists(old.path(name)))
+    added_to_archive = text_to_carry(label_lines(old)).encode("utf-8", "surrogateescape")
+    if is_ours(old.archive) and not added_to_archive:
+        names = [name for name in names if name != ARCHIVE]
+    if missing := [name for name in names if not holds_any(stray.destination, to_disk(name))]:
         return Handover(stray, missing, [], None)
-    differing = [name for name in names if not lines_of(stray.path, name) <= lines_of(stray.destination, name)]
+
+    differing = []
+    for name in filter(is_markdown, names):
+        old_text = text_in(old.path(name))
+        if name == ARCHIVE and is_ours(old.archive):
+            old_text = decode(added_to_archive)
+        if not holds_lines(text_in(os.path.join(stray.destination, to_disk(name))), old_text):
+            differing.append(name)
     retirement = None
-    if has_a_slug(stray.path):
-        retirement = retirement_of(finder, stray.path)
+    if is_under_projects(stray.path):
+        retirement = retirement_of(finder, stray.path, stray.destination)
     return Handover(stray, [], differing, retirement)
 
 
-def lines_of(folder: str, name: str) -> set[bytes]:
-    """A file's lines, less our pointer and blank ones."""
-    data = as_utf8(read_file(os.path.join(folder, to_disk(name))) or b"").removeprefix(BOM.encode())
-    lines = {line.rstrip() for line in data.splitlines()}
-    return lines - {b"", POINTER.encode()}
+def text_in(path: str) -> str:
+    """Less our pointer. What cannot be read has no text."""
+    try:
+        return without_our_lines(decode(read_file(path) or b""))
+    except FAILURES:
+        return ""
 
 
-def retirement_of(finder: Finder, folder: str) -> Retirement:
+def holds_lines(text: str, other: str) -> bool:
+    """Whether a text has each line of another that is not blank, in the same order."""
+    remaining = map(str.rstrip, text.splitlines())  # each search goes on from where the last one ended
+    return all(line.rstrip() in remaining for line in other.splitlines() if line.strip())
+
+
+def retirement_of(finder: Finder, folder: str, *destinations: str) -> Retirement:
     parent = os.path.dirname(folder)
     name = ".memory"
     number = 1
@@ -3856,22 +3911,34 @@ def retirement_of(finder: Finder, folder: str) -> Retirement:
     used_by = None
     if user := finder.survey().in_use.get(identity(folder)):
         used_by = user.project or "every project"
-    return Retirement(folder, os.path.join(parent, name), used_by, link_into(finder, folder))
+    return Retirement(folder, os.path.join(parent, name), used_by, link_into(finder, folder, destinations))
 
 
-def link_into(finder: Finder, folder: str) -> str | None:
+def link_into(finder: Finder, folder: str, destinations: Iterable[str]) -> str | None:
     """Another memory folder, or a file in one, that is a symlink into this folder."""
-    real_folder = os.path.realpath(folder)
-    for other in sorted({*finder.default_folders, *map(os.fspath, finder.survey().places.values())}):
+    others = {*destinations, *finder.default_folders, *map(os.fspath, finder.survey().places.values())}
+    for profile in other_profiles(finder.settings):
+        others.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
+    for other in sorted(others):
         if same_place(os.path.dirname(other), os.path.dirname(folder)):
             continue
         paths = [other]
         for directory, subdirectories, files in os.walk(other):
             paths += [os.path.join(directory, name) for name in subdirectories + files]
         for link in filter(os.path.islink, paths):
-            if lies_in(os.path.realpath(link), real_folder):
+            if any(lies_in(target, os.path.realpath(folder)) for target in targets_of(link)):
                 return link
     return None
+
+
+def targets_of(link: str) -> Iterator[str]:
+    """Each path to which a chain of symlinks leads, as it may pass through a folder and end outside."""
+    for _ in range(MAX_DEPTH):  # a chain may be a loop
+        directory, name = os.path.split(os.path.join(os.path.dirname(link), os.readlink(link)))
+        link = os.path.normpath(os.path.join(os.path.realpath(directory), name))
+        yield link
+        if not os.path.islink(link):
+            break
 
 
 # ======================================================================================
@@ -3982,8 +4049,11 @@ def meaning_of(finder: Finder, path: str) -> Meaning:
 
 
 def named_place(finder: Finder, path: str) -> Place:
-    if has_a_slug(path) and (surveyed := finder.survey().places.get(identity(path))):
+    if is_under_projects(path) and (surveyed := finder.survey().places.get(identity(path))):
         return surveyed._replace(path=path, discovered=False, named=True)
+    if parent_name(path) in AGENT_SCOPES:
+        owner = os.path.dirname(os.path.dirname(os.path.dirname(path)))  # of the .claude that holds it
+        return Place(path, None, switched_off(finder.settings.rules(owner), subagent=True), named=True)
     return Place(path, named=True)
 
 
@@ -3994,6 +4064,8 @@ def meaning_of_project(finder: Finder, directory: str) -> Meaning:
     refusal = f"{directory} has no memory yet: Claude Code would keep it in {place.path}"
     if holds_any(directory, f"memory/{INDEX}"):
         refusal = f"{directory} is no memory folder; you may mean {os.path.join(directory, 'memory')}"
+    elif holds_any(directory, INDEX):
+        refusal += f". To mean the {INDEX} in this directory, give that file's name"
     elif outer := project_around(finder, directory):
         refusal += f". It lies inside {outer}, which has memory; give that instead"
     return Meaning(directory, "project", None, refusal)
@@ -4045,6 +4117,8 @@ def require_folder(path: str, may_lack_index: bool) -> None:
         target = os.readlink(link)
         raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
     found_type = file_type(path, follow_symlinks=True)
+    if found_type is None and is_under_projects(path) and holds_any(os.path.dirname(path), ".memory"):
+        raise ReachError("this folder has been retired: it is now called .memory, and nothing is left to do")
     if found_type is None:
         raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
     if found_type != stat.S_IFDIR:
@@ -4070,14 +4144,28 @@ def argument_for(finder: Finder, place: Place) -> str:
 
 def pair_of(finder: Finder, old: Meaning, new: Meaning) -> Stray | None:
     """What `check OLD_FOLDER PROJECT` says, if these two arguments are a memory folder and a project."""
-    if old.place is None or not old.place.named or parent_name(old.place.path) in AGENT_SCOPES:
+    if old.place is None or not can_be_old_folder(old.kind, old.place.path):
         return None
-    may_be_project = new.kind == "index and marks" and identity(new.path) not in finder.survey().places
-    is_project = new.kind == "project" or new.place is None or (may_be_project and NO_PROJECT in old.place.findings)
     destination = finder.current(new.path).path
-    if not is_project or not holds_memory(old.place.path) or same_place(old.place.path, destination):
+    if not can_be_new_project(finder, new, old.place) or same_place(old.place.path, destination):
         return None
     return Stray(old.place.path, destination, new.path)
+
+
+def can_be_old_folder(kind: Kind, path: str) -> bool:
+    """A source tree cannot, and a subagent's folder is no project's."""
+    is_memory = kind in ("memory", "index alone") or (kind == "index and marks" and is_under_projects(path))
+    return is_memory and parent_name(path) not in AGENT_SCOPES and holds_memory(path)
+
+
+def can_be_new_project(finder: Finder, new: Meaning, old: Place) -> bool:
+    if lies_in(new.path, finder.projects):  # a memory folder's parent is a likely slip
+        return False
+    if new.kind == "project" or new.place is None:  # the latter is a project with a MEMORY.md of its own
+        return True
+    # A repository with an index may be a second memory folder to check, so the first must be in need of a project.
+    is_in_use = identity(new.path) in finder.survey().places
+    return new.kind == "index and marks" and not is_in_use and NO_PROJECT in old.findings
 
 
 # ======================================================================================
@@ -4396,7 +4484,6 @@ class Report(NamedTuple):
     archived: Archived | None = None
     reach: Reach | None = None  # for a hook, which needs no whole audit
     findings: Sequence[Finding] = ()  # those to tell where there is no audit
-    pushed_out: Sequence[str] = ()  # for a hook: the lines that stopped loading just now, and name no note
     unread: Sequence[Problem] = ()  # errors that give away a note's name
     error: str | None = None
 
@@ -4636,7 +4723,7 @@ def with_commas(phrases: Sequence[Phrase]) -> list[Phrase]:
 def row_name(run: Run, path: str) -> str:
     """A folder's project if that leads to it. If not, its name under projects/, or else its path."""
     argument = run.arguments.get(path, path)
-    if argument == path and has_a_slug(path):
+    if argument == path and is_under_projects(path):
         return parent_name(path)
     return with_tilde(argument)
 
@@ -4670,7 +4757,7 @@ def quoted(word: str) -> str:
         if re.fullmatch(r"(?a)[-\w:/.]+", word):
             return word
         return f'"{word}"'
-    if Screen(sys.stdout).showable(word) != word:
+    if Screen(sys.stdout).showable(word) != word or "\\" in word:  # fish reads backslashes even in single quotes
         escapes = "".join(f"\\{byte:03o}" for byte in os.fsencode(word))
         return f"\"$(printf '{escapes}')\""
     short = with_tilde(word)
@@ -4750,7 +4837,7 @@ def copy_command(old: str, new: str) -> str:
         return python_command(
             f"import os, shutil; shutil.copytree({python_literal(old)}, {python_literal(new)}, dirs_exist_ok=True, "
             "ignore=shutil.ignore_patterns('.*'), "
-            "copy_function=lambda old, new: os.path.lexists(new) or shutil.copy2(old, new))"
+            "copy_function=lambda old, new: os.path.lexists(new) or shutil.copystat(old, shutil.copyfile(old, new)))"
         )
     return f"mkdir -p {quoted(new)} && cp -RLnp {quoted(old)}/* {quoted(new)}"
 
@@ -4776,7 +4863,7 @@ def check_until_clean(options: Options, argument: str) -> str:
     return f"Then run {command} and fix what it finds until it exits 0."
 
 
-def in_quotes(path: str) -> str:
+def quoted_in_prose(path: str) -> str:
     escaped = path.replace('"', '\\"')
     return f'"{escaped}"'
 
@@ -4786,7 +4873,7 @@ def in_quotes(path: str) -> str:
 
 def edit_request(options: Options, folder: str, argument: str) -> str:
     return (
-        f"In {in_quotes(folder)}, copy {INDEX} to a new name that starts with a dot and ends in .md. "
+        f"In {quoted_in_prose(folder)}, copy {INDEX} to a new name that starts with a dot and ends in .md. "
         f"{check_until_clean(options, argument)} "
         "Keep the standing rules (what to always or never do) in the index, in words, and the entries for feedback "
         "and user notes too. If they do not all fit, keep those that matter most whole, and tell me what you left "
@@ -4796,9 +4883,9 @@ def edit_request(options: Options, folder: str, argument: str) -> str:
 
 def merge_request(options: Options, stray: Stray, argument: str) -> str:
     return (
-        f"I copied the notes of {in_quotes(stray.path)} into {in_quotes(stray.destination)}, except files of the "
-        f"same name. Merge each of those that differs into the second folder, {INDEX} included, and change nothing "
-        f"in the first. Delete no fact. {check_until_clean(options, argument)} "
+        f"I copied the notes of {quoted_in_prose(stray.path)} into {quoted_in_prose(stray.destination)}, "
+        "except files of the same name. Merge each of those that differs into the second folder, "
+        f"{INDEX} included, and change nothing in the first. Delete no fact. {check_until_clean(options, argument)} "
         "Keep the standing rules (what to always or never do) in the index, in words."
     )
 
@@ -4811,7 +4898,7 @@ def merge_request(options: Options, stray: Stray, argument: str) -> str:
 BAR_WIDTH = 30
 CHART_ROWS = {
     "step 1": "named in the index",
-    "step 2": "named by a file at step 1",
+    "step 2": "via a note or the archive",
     "step 3": "buried",
     "step 4+": "buried",
     "no route": "buried",
@@ -4922,12 +5009,14 @@ def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
 
 
 def print_why(out: Screen, why: Why, audit: Audit) -> None:
-    lost_lines = [finding.line for finding in audit.findings if finding.code == "past-cut" and finding.line]
+    first_lost_line = sys.maxsize  # by the client's own measure
+    for finding in audit.findings:
+        if finding.code == "past-cut" and finding.line:
+            first_lost_line = finding.line
     out.line()
     for mention in why.mentions:
         text = f"{file_and_line(mention.file, mention.line)} names {mention.names}"
-        is_lost = (mention.line or 0) >= min(lost_lines, default=sys.maxsize)
-        if mention.fate == "past-cut" and not is_lost:
+        if mention.fate == "past-cut" and mention.line and mention.line < first_lost_line:
             text += f", in a line that loads, but past the {MAX_SIZE:,} bytes that are counted"
         elif not why.steps:
             text += f", {WHY_IT_IS_NO_ROUTE[mention.fate]}"
@@ -4984,14 +5073,14 @@ TROUBLE_BY_CODE: dict[Code, str | tuple[str, str]] = {
     "encoding": ("file not UTF-8", "files not UTF-8"),
     "conflict-copy": ("sync conflict", "sync conflicts"),
     "duplicate-entry": ("duplicate entry", "duplicate entries"),
-    "long-file": ("long note", "long notes"),
+    "long-file": ("note too long to read", "notes too long to read"),
     "partly-scanned": ("huge note", "huge notes"),
 }
 
 
 def buried_in(audit: Audit) -> int:
     """In a folder that nothing loads, no note counts as buried, since no archive would bring it back."""
-    if has_code(audit.findings, "stranded"):
+    if is_stranded(audit.findings):
         return 0
     return audit.counts.beyond
 
@@ -5030,11 +5119,12 @@ def print_audit_rows(out: Screen, options: Options, run: Run) -> None:
     """The worst comes last. A pair keeps its order: the old folder, and then the project."""
     audits = run.audits
     if not run.pair:
-        audits.sort(key=severity)
+        audits = sorted(audits, key=severity)
     rows = []
     for audit in audits:
         troubles = list(troubles_of(audit, options.unit)) or [Phrase("ok", "green")]
-        rows.append(Row(row_name(run, audit.path), Phrase(counted(audit.counts.notes, "note ", "notes")), troubles))
+        notes = counted(audit.counts.notes, "note ", "notes")  # of one length, so that the numbers line up
+        rows.append(Row(row_name(run, audit.path), Phrase(notes), troubles))
     if run.pair and not holds_memory(run.pair.destination):
         rows.append(Row(with_tilde(str(run.pair.project)), Phrase("0 notes"), [Phrase("no memory yet")]))
     if rows:
@@ -5050,7 +5140,7 @@ def is_all_well(options: Options, run: Run) -> bool:
 def totals_text(options: Options, run: Run) -> str:
     notes = sum(audit.counts.notes for audit in run.audits)
     buried = sum(map(buried_in, run.audits))
-    never_loaded = sum(audit.counts.notes for audit in run.audits if has_code(audit.findings, "stranded"))
+    never_loaded = sum(audit.counts.notes for audit in run.audits if is_stranded(audit.findings))
     verb = "hold"
     if len(run.audits) == 1:
         verb = "holds"
@@ -5058,9 +5148,11 @@ def totals_text(options: Options, run: Run) -> str:
     if is_all_well(options, run):
         sentences.append("Nothing is wrong.")
     elif buried:
-        share = f"({percentage(buried, notes)}%)"
-        sentences.append(counted(buried, f"{share} is", f"{share} are"))
-        sentences.append(f"buried: more than two steps from the part of {INDEX} that loads.")
+        verb = "are"
+        if buried == 1:
+            verb = "is"
+        meaning = f"more than two links away from the part of {INDEX} that loads"
+        sentences.append(f"{buried:,} ({percentage(buried, notes)}%) {verb} buried: {meaning}.")
     elif not never_loaded:
         sentences.append("None is buried.")
     if never_loaded:
@@ -5098,7 +5190,9 @@ def guess_text(guess: Stray) -> str:
 
 
 def pairing_command(options: Options, stray: Stray) -> str:
-    return command_on(options, "check", stray.path, str(stray.project))
+    if stray.project is None:
+        return command_on(options, "check", stray.path)
+    return command_on(options, "check", stray.path, stray.project)
 
 
 def print_guesses(out: Screen, options: Options, run: Run) -> None:
@@ -5124,9 +5218,9 @@ def print_handover(out: Screen, options: Options, run: Run, handover: Handover) 
     if not run.pair and stray.path not in run.arguments:  # or else its own report is above
         out.prose(f"Nothing loads the notes in {stray.path}.", "red")
     if handover.missing:
-        what = INDEX
-        if notes := [name for name in handover.missing if name != INDEX]:
-            what = f"the {counted(len(notes), 'note')}"
+        what = "what is missing"
+        if notes := [name for name in handover.missing if is_markdown(name) and name not in (INDEX, ARCHIVE)]:
+            what = f"the {counted(len(notes), 'missing note')}"
         target = with_tilde(stray.project or stray.destination)
         advice = f"To copy {what} to {target} (this overwrites nothing), run this, and then the same check again:"
         out.step(advice, copy_command(stray.path, stray.destination))
@@ -5136,10 +5230,10 @@ def print_handover(out: Screen, options: Options, run: Run, handover: Handover) 
         files = counted(len(handover.differing), "file differs", "files differ")
         out.prose(f"The notes are copied, but {files} in the two folders: {', '.join(out.capped(handover.differing))}.")
         request = merge_request(options, stray, run.arguments[stray.destination])
-        out.step("To have your agent merge them, paste this into Claude Code:", request)
+        out.step("If you have not merged them yet, paste this into Claude Code:", request)
         opening = "After that, unless"
     else:
-        out.prose("The notes are copied, and the old folder holds nothing that the new one lacks.")
+        out.prose("The notes are copied, and there is nothing to merge.")
     if handover.retirement:
         advice = f"{opening} another machine or a container uses the old folder, retire it (this only renames it):"
         print_retirement(out, handover.retirement, advice)
@@ -5149,6 +5243,8 @@ def print_retirement(out: Screen, retirement: Retirement, advice: str) -> None:
     if retirement.used_by:
         out.prose(f"The old folder stays where it is, as {retirement.used_by} uses it.")
     elif link := retirement.linked_from:
+        if not out.show:
+            link = f"something in {os.path.dirname(link)}"
         out.prose(f"Do not rename the old folder yet: {link} links into it. Point that at a copy, and check again.")
     else:
         out.step(advice, rename_command(retirement.path, retirement.new_path))
@@ -5170,11 +5266,15 @@ def needs_an_edit(audit: Audit) -> bool:
     return loads_here(audit) and any(finding.file == INDEX for finding in audit.findings)
 
 
+def needs_more_than_archive(audit: Audit) -> bool:
+    return loads_here(audit) and any(finding.code != "stale-archive" for finding in audit.findings)
+
+
 def offer_archive(out: Screen, options: Options, run: Run) -> None:
-    loading = [audit for audit in run.audits if not has_code(audit.findings, "stranded")]
-    folders = [audit.path for audit in loading if audit.buried or has_code(audit.findings, "stale-archive")]
+    worth_it = [audit for audit in run.audits if not is_stranded(audit.findings)]
+    folders = [audit.path for audit in worth_it if audit.buried or has_code(audit.findings, "stale-archive")]
     aim = "bring the archive up to date"
-    if any(audit.buried for audit in loading):
+    if any(audit.buried for audit in worth_it):
         aim = "bring the buried notes back"
     if folders:
         out.step(f"To {aim}, start with a preview, which writes nothing:", archive_command(options, run, folders))
@@ -5200,7 +5300,7 @@ def print_steps_for_several(out: Screen, options: Options, run: Run) -> None:
     offer_archive(out, options, run)
 
     edits = list(filter(needs_an_edit, worst_first))
-    others = [audit for audit in worst_first if loads_here(audit) and not has_only_stale_archive(audit)]
+    others = list(filter(needs_more_than_archive, worst_first))
     if edits:
         fact = counted(len(edits), "index needs", "indexes need") + " an edit"
         out.step(f"{fact}. To see what {the_worst(edits)} needs:", *commands_for(edits[:1]))
@@ -5208,24 +5308,18 @@ def print_steps_for_several(out: Screen, options: Options, run: Run) -> None:
         fact = counted(len(others), "folder has", "folders have") + " other findings"
         out.step(f"{fact}. To see what {the_worst(others)} needs:", *commands_for(others[:1]))
 
-    with_steps = {handover.stray.path for handover in run.handovers}
-    stranded = [audit for audit in worst_first if has_code(audit.findings, "stranded") and audit.path not in with_steps]
+    handed_over = {handover.stray.path for handover in run.handovers}
+    stranded = [audit for audit in worst_first if is_stranded(audit.findings) and audit.path not in handed_over]
     if stranded:
         advice = f"Nothing loads {counted(len(stranded), 'folder')}. To see why, and what to do"
         if len(stranded) > MOST_STRANDED:
             advice += ", start with the largest"
         out.step(f"{advice}:", *commands_for(stranded[:MOST_STRANDED]))
 
-    orphans = [audit for audit in worst_first if has_code(audit.findings, "no-project") and audit not in stranded]
-    if orphans:
+    if orphans := [audit for audit in worst_first if not loads_here(audit) and not is_stranded(audit.findings)]:
         fact = counted(len(orphans), "folder has", "folders have") + " no project on this machine"
-        advice = "If a project was renamed or moved, run `check` in its new directory. For other cases, see:"
+        advice = "If a project was renamed or moved, run `check` in its new directory. If that does not help, see:"
         out.step(f"{fact}. {advice}", *commands_for(orphans[:1]))
-
-
-def has_only_stale_archive(audit: Audit) -> bool:
-    """True also if it has no finding at all."""
-    return all(finding.code == "stale-archive" for finding in audit.findings)
 
 
 def the_worst(audits: Sequence[Audit]) -> str:
@@ -5321,9 +5415,11 @@ def was_changed(archived: Archived) -> bool:
     return archived.after is not None and any(outcome.changed for outcome in archived.changes)
 
 
-def removed_text(lines: int) -> str:
-    """The same words serve for a plan and for what was done, and fit under a row."""
-    return f"{counted(lines, 'archive line')} removed, maybe yours: see {BACKUPS}/*.kept"
+def removed_text(lines: int, is_done: bool) -> str:
+    number = counted(lines, "archive line")
+    if is_done:
+        return f"{number} removed, maybe yours: see {BACKUPS}/*.kept"
+    return f"{number}, maybe yours, would move to {BACKUPS}/*.kept"
 
 
 def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
@@ -5340,7 +5436,7 @@ def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
     if len(pushed) > out.show:
         remarks.append(f"index lines pushed out to make room: {len(pushed) - out.show} more (--show N)")
     if details.removed:
-        remarks.append(removed_text(details.removed))
+        remarks.append(removed_text(details.removed, is_done))
     for number in details.leftovers:
         remarks.append(f"{INDEX}:{number} still leads to the archive; it is your line, so delete it")
     return remarks
@@ -5357,13 +5453,15 @@ def print_archived(out: Screen, archived: Archived, is_done: bool) -> None:
                 action = ""
             state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
             out.phrases(Phrase("  "), state, Phrase(f": {action}{outcome.file}"))
+            if outcome.action and os.path.islink(outcome.file):
+                out.line(f"    which is a link to {os.path.realpath(outcome.file)}", "yellow")
             if outcome.backup:
                 out.line(f"    backup: {outcome.backup}")
         if archived.after:
             print_plan(out, archived)
     for remark in remarks_on(out, archived, is_done):
         out.prose(remark, "yellow", lead="  ")
-    if has_code(archived.findings, "stranded"):
+    if is_stranded(archived.findings):
         out.prose("Nothing loads this folder, so no archive helps; `check` says what does.", "red", lead="  ")
     out.line()
 
@@ -5372,12 +5470,14 @@ def print_plan(out: Screen, archived: Archived) -> None:
     details = archived.details
     if archived.listed:
         listed = counted(archived.listed, "note")
-        out.prose(f"the archive lists {listed}: all that no loaded index line names, buried or not", lead="  ")
+        out.prose(f"the archive lists {listed} (each note that the loaded index leaves out)", lead="  ")
     out.names("added", details.added)
     out.names("dropped", details.dropped)
+    if details.dropped:
+        out.line("  (these only leave the archive's list; no note is deleted)")
     if details.carried:
         out.prose(f"carried over to its end: {counted(details.carried, 'line')} that someone else added", lead="  ")
-    if not has_code(archived.findings, "stranded"):
+    if not is_stranded(archived.findings):
         out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
 
 
@@ -5388,8 +5488,7 @@ def archive_row(out: Screen, options: Options, run: Run, report: Report) -> Row 
     if report.error or archived is None:
         return Row(name, Phrase("failed", "red"), [Phrase("see the error below")])
     remarks = remarks_on(out, archived, options.apply)
-    is_stranded = has_code(archived.findings, "stranded")
-    if not (has_work(archived) or remarks or is_stranded):
+    if not (has_work(archived) or remarks or is_stranded(archived.findings)):
         return None
 
     state: State = "unchanged"
@@ -5400,29 +5499,37 @@ def archive_row(out: Screen, options: Options, run: Run, report: Report) -> Row 
         state = "planned"
         when = "then"
     phrases = [Phrase(f"{archived.beyond_before:,} buried, {when} {archived.beyond_after:,}")]
-    if is_stranded:
+    if is_stranded(archived.findings):
         phrases = [Phrase("never loaded", "red")]
+    elif not (archived.beyond_before or archived.beyond_after):
+        phrases = [Phrase("none buried")]
     if archived.listed:
-        phrases.append(Phrase(f"{archived.listed:,} in the archive"))
+        listing = f"archive lists {archived.listed:,}"
+        listed_before = archived.listed - len(archived.details.added) + len(archived.details.dropped)
+        if listed_before not in (0, archived.listed):
+            listing += f" (was {listed_before:,})"
+        phrases.append(Phrase(listing))
     return Row(name, Phrase(state, COLOUR_BY_STATE.get(state)), phrases, remarks)
 
 
 def archive_totals_text(options: Options, run: Run, finished: Sequence[Archived]) -> str:
     """It counts the buried notes as `check` does."""
     busy = list(filter(has_work, finished))
-    loading = [archived for archived in finished if not has_code(archived.findings, "stranded")]
+    loading = [archived for archived in finished if not is_stranded(archived.findings)]
     before = counted(sum(archived.beyond_before for archived in loading), "buried note")
     after = sum(archived.beyond_after or 0 for archived in loading)
     folders = folders_text(run, len(run.reports))
     files = f"In each, only {ARCHIVE} and one line of {INDEX} are touched, with backups in {BACKUPS}/."
-    if not busy:
+    if not finished:
+        text = "No folder could be done."
+    elif not busy:
         text = f"There is nothing to do in {folders_text(run, len(finished))}."
     elif options.apply:
         text = f"{len(busy)} of {folders} changed: {before} before, {after:,} now. {files}"
     else:
         text = f"{len(busy)} of {folders} would change: {before} before, {after:,} after. {files}"
     if run.errors:
-        text += f" That leaves out {len(run.errors)} that failed."
+        text += f" {counted(len(run.errors), 'folder')} failed."
     if len(loading) < len(finished):
         text += f" Nothing loads {counted(len(finished) - len(loading), 'folder')}; `check` says what to do."
     return text
@@ -5443,10 +5550,15 @@ def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> st
     created = [archived for archived in finished if was_changed(archived) and archived.details.is_first]
     if not created:
         return None
-    with_archive = [it for it in finished if it.listed or it.details.pointer or it.details.carried]
-    if len(with_archive) == len(created) and not run.errors:  # so --all would take out no older archive
-        return archive_command(options, run, [archived.path for archived in created], "--undo", "--apply")
-    return command_on(options, "archive", *(run.arguments[it.path] for it in created), "--undo", "--apply")
+    folders = [archived.path for archived in created]
+    has_older_archive = any(has_archive(archived) and archived.path not in folders for archived in finished)
+    if has_older_archive or run.errors:  # --all would take that out too, and a folder that failed may have one
+        options = options._replace(all=False)
+    return archive_command(options, run, folders, "--undo", "--apply")
+
+
+def has_archive(archived: Archived) -> bool:
+    return bool(archived.listed or archived.details.pointer or archived.details.carried)
 
 
 def print_archive_steps(out: Screen, options: Options, run: Run, finished: Sequence[Archived]) -> None:
@@ -5571,34 +5683,34 @@ class News(NamedTuple):
 
     for_person: str
     for_agent: str = ""
-    is_told_once: bool = False  # so it must not be among the lines that are only counted
+    is_urgent: bool = False  # no later run may tell it, so it comes before the lines that are only counted
 
 
-def news_of_repair(report: Report) -> Iterator[News]:
+def news_of_repair(options: Options, report: Report) -> Iterator[News]:
     archived = report.archived
     if not archived or not was_changed(archived):
         return
-    if archived.listed:
+    if archived.listed and not is_stranded(archived.findings):
         fact = f"{os.path.join(report.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"{archived.beyond_before} buried before, {archived.beyond_after} now"
         yield News(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
     if archived.details.removed:
-        yield News(f"{removed_text(archived.details.removed)}.", is_told_once=True)
-    if report.pushed_out:
-        lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in report.pushed_out)
-        yield News(f"To make room for the link to it, this no longer loads: {lines}.", is_told_once=True)
+        yield News(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
+    if archived.details.pushed_plain and options.show:
+        lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in archived.details.pushed_plain)
+        yield News(f"To make room for the link to it, this no longer loads: {lines}.", is_urgent=True)
 
 
 def news_of_state(options: Options, run: Run, report: Report) -> Iterator[News]:
     reach = report.reach or Reach(0, 0, 0)
-    is_buried = reach.beyond and not report.archived
+    is_buried = reach.beyond and not report.archived and not is_stranded(report.findings)
     if is_buried:
-        fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two steps from the index."
+        fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two links away from the index."
         yield News(fact, f"{fact} Search that folder when the index has nothing on a topic.")
     if reach.lines_past_cut:
         fact = lost_lines_text(reach.lines_past_cut)
         if reach.lines_naming_no_note:
-            fact += f" ({plain_lines_text(reach.lines_naming_no_note)})"
+            fact += f", {reach.lines_naming_no_note:,} with no link to a note"
         yield News(f"{fact}.", f"{fact}. Search that file when its loaded part has nothing on a topic.")
     findings = [finding for finding in report.findings if finding.code not in ("past-cut", "no-project")]
     for group in finding_groups(findings):
@@ -5608,22 +5720,24 @@ def news_of_state(options: Options, run: Run, report: Report) -> Iterator[News]:
     elif findings or reach.lines_past_cut:
         yield News(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}")
     elif is_buried:
-        yield News(f"To preview a fix: {command_on(options, 'archive', run.arguments[report.path])}")
+        yield News(f"To preview a fix: {archive_command(options, run, [report.path])}")
 
 
 def news_of_folder(options: Options, run: Run, reports: Sequence[Report]) -> Iterator[News]:
     """All of it in one line. After a failed repair there are two reports: the failure, and how things stand."""
     items: list[News] = []
     for report in reports:
-        items += news_of_repair(report)
+        items += news_of_repair(options, report)
         items += news_of_state(options, run, report)
     if not items:
         return
     path = reports[0].path
     for_person = problem_text(Problem(path, " ".join(item.for_person for item in dict.fromkeys(items))))
-    if for_agent := " ".join(item.for_agent for item in items if item.for_agent):
-        for_agent = problem_text(Problem(path, for_agent))
-    yield News(for_person, for_agent, any(item.is_told_once for item in items))
+    for_agent = ""
+    told = [item.for_agent for item in items if item.for_agent]
+    if told and not any(is_stranded(report.findings) for report in reports):  # the person may have switched it off
+        for_agent = problem_text(Problem(path, " ".join(told)))
+    yield News(for_person, for_agent, any(item.is_urgent for item in items))
 
 
 def news_of_strays(options: Options, run: Run) -> Iterator[News]:
@@ -5633,7 +5747,7 @@ def news_of_strays(options: Options, run: Run) -> Iterator[News]:
         fact = f"Nothing loads the notes in {stray.path}."
         if stray.guessed_from:
             fact = f"This project may have left a folder behind: {stray.path} ({guess_text(stray)})."
-        yield News(f"{fact} To see how to bring the notes over: {pairing_command(options, stray)}", is_told_once=True)
+        yield News(f"{fact} To see how to bring the notes over: {pairing_command(options, stray)}", is_urgent=True)
 
 
 def all_news(options: Options, run: Run) -> list[News]:
@@ -5647,7 +5761,7 @@ def all_news(options: Options, run: Run) -> list[News]:
     if run.unread:
         news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
     news += [News(problem_text(warning)) for warning in run.warnings]
-    return sorted(news, key=lambda item: not item.is_told_once)
+    return sorted(news, key=lambda item: not item.is_urgent)
 
 
 def within_limit(lines: Sequence[str], rest: str) -> str:
@@ -5667,7 +5781,7 @@ def hook_json(options: Options, run: Run) -> Json:
     news = all_news(options, run)
     whole: Json = {}
     if for_person := [f"{PROGRAM}: {visible(item.for_person)}" for item in news]:
-        whole["systemMessage"] = within_limit(for_person, PROGRAM + ": ... and {} more; `check --all` tells them.")
+        whole["systemMessage"] = within_limit(for_person, PROGRAM + ": ... and {} more; see `check --all`.")
     if for_agent := [visible(item.for_agent) for item in news if item.for_agent]:
         context = within_limit(for_agent, "... and {} more.")
         whole["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}
@@ -5690,8 +5804,11 @@ examples:
   memory-reach archive --all --apply    fix every folder that needs it
   memory-reach archive --undo --apply   take the fix out again
 
-exit codes: 0 fine, 1 buried notes or, with --strict, any finding (check only),
-            2 error or refusal
+exit codes:
+  0  fine
+  1  (check only) buried notes; with --baseline, only what got worse; with
+     --strict, any finding too; or a --prefix without its final slash
+  2  error or refusal
 """
 HELP_DESCRIPTION = """\
 Claude Code loads only the top of MEMORY.md, the index of its notes. A note
@@ -5848,14 +5965,10 @@ def check_report(place: Place, options: Options) -> Report:
 
 def archive_report(place: Place, options: Options, only_if_buried: bool) -> Report:
     archived = archive_place(place, options.apply, options.undo, options.force, options.unit, only_if_buried)
-    report = Report(place.path, archived=archived, findings=archived.findings)
-    if not (options.hook and options.apply):
-        return report
-    pushed_out = []
-    if archived.details.pushed and options.show:
-        folder = Folder(place, options.unit)
-        pushed_out = [line for line in archived.details.pushed.values() if not folder.named_in(line)]
-    return report._replace(reach=archived.as_loaded, pushed_out=pushed_out)
+    reach = None
+    if options.apply:
+        reach = archived.as_loaded
+    return Report(place.path, archived=archived, reach=reach, findings=archived.findings)
 
 
 def report_on_each(places: Sequence[Place], options: Options) -> list[Report]:
@@ -5863,8 +5976,9 @@ def report_on_each(places: Sequence[Place], options: Options) -> list[Report]:
     with progress_line(len(places)) as show_progress:
         for number, place in enumerate(places, 1):
             show_progress(number)
-            reports.append(report_on(place, options))
-            if options.hook and options.command == "archive" and not reports[-1].reach:  # it tells how things stand
+            report = report_on(place, options)
+            reports.append(report)
+            if options.hook and options.command == "archive" and report.reach is None:  # it tells how things stand
                 reports.append(report_on(place, options._replace(command="check")))
     return reports
 
@@ -5941,19 +6055,21 @@ def find_strays(finder: Finder, scope: Scope, options: Options) -> list[Stray]:
     strays = []
     for place in scope.places:
         if place.findings and (known := finder.survey().strays.get(identity(place.path))):
-            strays.append(known)
+            strays.append(known._replace(path=place.path))
+    in_scope = {identity(stray.path) for stray in strays}
     for project in scope.projects:
         if options.hook:
-            strays += strays_for_hook(finder, project)
+            found = strays_for_hook(finder, project)
         else:
-            strays += strays_of(finder, project)
+            found = strays_of(finder, project)
+        strays += [stray for stray in found if stray.guessed_from or identity(stray.path) not in in_scope]
     return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
 def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Problem]:
     warnings: list[Problem] = []
     for project in scope.projects or [place.project for place in scope.places if place.project]:
-        warnings += finder.split_memory(project)
+        warnings += finder.warnings_about(project)
     warnings += finder.settings.warnings
     if options.all:
         warnings += finder.survey().warnings
@@ -5991,10 +6107,16 @@ def visit_all(options: Options) -> Run:
     run = Run(reports, arguments, warnings, pair=scope.pair)
     if options.hook or options.command == "check":
         run = run._replace(strays=find_strays(finder, scope, options))
-    if options.hook:
+    if options.all and not options.hook:
+        return with_search(finder, run)
+    if options.hook or options.json or options.why:  # these show no steps
         return run
-    if not options.all:
-        return with_steps(finder, run)
+    return with_steps(finder, run)
+
+
+def with_search(finder: Finder, run: Run) -> Run:
+    """Add where --all has looked, and where it has not."""
+    reports = run.reports
     if not reports:
         advice = "give a folder or, if Claude Code keeps its files elsewhere, set CLAUDE_CONFIG_DIR"
         reports = [Report("", error=f"no memory folder was found under {finder.projects}; {advice}")]
@@ -6004,16 +6126,27 @@ def visit_all(options: Options) -> Run:
 
 
 def gather(options: Options) -> Run:
-    run = Run([], {})
+    baseline = None
+    if options.baseline:
+        try:
+            baseline = read_baseline(options.baseline)
+        except FAILURES as failure:
+            return Run([failure_report(options.baseline, failure)], {})
     try:
-        if not options.baseline:
-            return visit_all(options)
-        baseline = read_baseline(options.baseline)
         run = visit_all(options)
-        now = snapshots_in(run_json(run))
-        is_one_against_one = len(baseline) == 1 and len(now) == 1
-        if is_one_against_one and not options.all and not run.errors:  # a copy, a move, or a later listing
-            baseline = dict(zip(now, baseline.values()))
+    except FAILURES as failure:
+        return Run([failure_report("", failure)], {})
+    if baseline is None:
+        return run
+    return with_drifts(options, run, baseline)
+
+
+def with_drifts(options: Options, run: Run, baseline: dict[str, Snapshot]) -> Run:
+    now = snapshots_in(run_json(run))
+    is_one_against_one = len(baseline) == 1 and len(now) == 1
+    if is_one_against_one and not options.all and not run.errors:  # a copy, a move, or a later listing
+        baseline = dict(zip(now, baseline.values()))
+    try:
         return run._replace(drifts=list(compare(baseline, now)))
     except FAILURES as failure:
         return run._replace(reports=[*run.reports, failure_report(options.baseline or "", failure)])

@@ -948,7 +948,7 @@ class Findings(Case):
         too_wide = entries(26, 999).replace("n7.md ", "n7.md " + "y" * 100)
         for files, code, words in [
             (with_notes(filler(203) + "n1.md"), "past-cut", "4 lines of MEMORY.md do not load"),
-            (with_notes(filler(203) + "n1.md"), "past-cut", "3 of them are plain text"),
+            (with_notes(filler(203) + "n1.md"), "past-cut", "MEMORY.md:201, the first of 3 with no link to a note"),
             ({INDEX: filler(204)}, "past-cut", "under 180 lines and 22,500 characters"),
             ({INDEX: "- [t](gone.md)"}, "dead-link", "keep the line's text without the link"),
             ({INDEX: too_wide}, "past-cut", "MEMORY.md:7, the longest line, 1,099 characters"),
@@ -1497,6 +1497,15 @@ class Formatters(FormatterCase):
                         self.apply(each)
                     self.assertEqual(text_of(folder / ARCHIVE), text_of(untouched / ARCHIVE) + self.THEIRS)
 
+    def test_an_entry_is_ours_though_its_link_was_escaped(self):
+        description = "[設計設計](https://x.test/設計/{id}) " + "x" * 100
+        for later in description, "changed":
+            folder = self.folder({INDEX: "", "a.md": description})
+            self.apply(folder)
+            write(folder, {ARCHIVE: text_of(folder / ARCHIVE).replace("/設計/{id}", "/%E8%A8%AD%E8%A8%88/%7Bid%7D")})
+            self.apply(write(folder, {"a.md": later}))
+            self.assertEqual(text_of(folder / ARCHIVE), f"{HEADER}- `a.md`: {later}\n")
+
     def test_only_what_cannot_be_made_again_is_kept_and_told(self):
         folder = self.folder({INDEX: "", **self.notes(0)})
         self.apply(folder)
@@ -1981,15 +1990,17 @@ class Clones(Case):
         return folder
 
     def test_a_link_out_of_the_project_is_refused_unless_the_folder_is_named(self):
-        for name in INDEX, "lost.md":
-            folder = self.clone(name, "../private.md")
+        for name, target in (INDEX, "../private.md"), ("lost.md", "../private.md"), ("lost.md", ".git/HEAD"):
+            folder = self.clone(name, target)
             self.settings(Path.cwd(), autoMemoryDirectory=str(folder))
             for args in ["--all"], [], ["."]:
-                self.assert_refused("leads out of the project", "archive", *args, "--apply", "--force")
-            self.assertIn("leads out", self.hook("archive", "--apply", stdin="")["systemMessage"])
-            with self.assertRaisesRegex(memory_reach.ReachError, "leads out"):
+                self.assert_refused("link to an unrelated file", "archive", *args, "--apply", "--force")
+            self.assertIn("unrelated file", self.hook("archive", "--apply", stdin="")["systemMessage"])
+            with self.assertRaisesRegex(memory_reach.ReachError, "unrelated file"):
                 memory_reach.archive(memory_reach.find_folders(everywhere=True)[0], apply=True)
             self.assertFalse((folder / ARCHIVE).exists())
+            self.assertIn("archive --all", self.hook("check", "--all", stdin="")["systemMessage"])
+            self.assertEqual("a link to" in self.cli("archive", folder).out, name == INDEX)
             self.assertEqual(self.apply(folder, "--all")["beyond_after"], 0)
 
     def test_a_link_within_the_project_or_within_a_linked_folder_is_fine(self):
@@ -2004,6 +2015,11 @@ class Clones(Case):
             memory = write(self.memory_of(project), {"lost.md": ""})
             (memory / INDEX).symlink_to(self.folder({INDEX: ""}) / INDEX)
             self.assertEqual(self.apply(project)["listed"], 1)
+
+    def test_a_link_among_the_backups_is_no_backup(self):
+        folder = self.clone("a.md", "docs/page.md")
+        (write(folder / BACKUPS, {}) / f"{INDEX}.000001.bak").symlink_to(folder / INDEX)
+        self.assertEqual(text_of(Path(self.apply("--all")["changes"][1]["backup"])), ONE_BURIED[INDEX])
 
     def test_a_link_among_the_backups_is_never_put_back(self):
         folder = self.clone("a.md", "docs/page.md")
@@ -2066,6 +2082,12 @@ class OtherDisks(Case):
                 self.assertEqual(text_of(folder / name), before + late_line)
                 self.assertEqual((folder / name).stat().st_mode & 0o777, 0o640)
 
+    def test_it_is_put_back_even_on_ctrl_c(self):
+        folder = self.folder(ONE_BURIED)
+        with self.deleting_rename(), mock.patch("time.sleep", side_effect=KeyboardInterrupt):
+            self.cli("archive", folder, "--apply", code=130)
+        self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX])
+
     def test_one_that_cannot_be_put_back_is_said_to_be_missing_and_its_backup_is_named(self):
         folder = write(self.memory_of(self.home), ONE_BURIED)
         backup = folder / BACKUPS / "MEMORY.md.000001.bak"
@@ -2099,7 +2121,7 @@ class OtherDisks(Case):
             folder = self.folder(ONE_BURIED)
             with mock.patch.multiple(os, rename=rename, replace=rename):
                 self.assertIn(f"{name} was changed", self.cli("archive", folder, "--apply", code=2).err)
-            self.assertEqual(b"- late" in b"".join(backups_of(folder).values()), name == INDEX)
+            self.assertEqual("- late" in text_of(folder / INDEX), name == INDEX)
 
     @linux_only
     def test_a_network_disk_whatever_it_says_of_leases(self):
@@ -2706,7 +2728,7 @@ PROJECT_SWITCHES = [
     (BLOCKED, MOVED, {}, False),
     ({}, {**BLOCKED, **MOVED}, {}, False),
     (BLOCKED, {**UNBLOCKED, **MOVED}, {}, False),
-    (BLOCKED, MOVED, MOVED, True),
+    (BLOCKED, {}, MOVED, False),  # as this project is outside git
     (BLOCKED, {"autoMemoryDirectory": "~/../x"}, {}, True),
     ({}, {"env": {"CLAUDE_CODE_SIMPLE": "1"}}, {}, True),
     ({"env": {"CLAUDE_CODE_SAFE_MODE": "1"}}, {"env": {"CLAUDE_CODE_SAFE_MODE": "0"}}, {}, False),
@@ -2907,6 +2929,8 @@ class TheCurrentProject(FolderCase):
         write(self.memory_of(outer), HEALTHY)
         os.chdir(outer / "inner")
         self.assert_refused(f"It lies inside {outer}, which has memory", "check")
+        os.chdir(self.folder(HEALTHY))
+        self.assert_refused("To mean the MEMORY.md in this directory, give that file's name", "check")
 
     def test_the_directory_above_a_memory_folder_points_to_it(self):
         for memory in self.memory_of("shop"), self.home / "copy/memory":
@@ -3070,6 +3094,11 @@ class Settings(FolderCase):
         self.settings(project, "settings.local.json", **BLOCKED, **MOVED)
         self.assertEqual(self.cli("check", project, code=0).err, "")
         self.assertIn("if git tracks this file", self.cli("check", write(project, {".git/HEAD": ""}), code=0).err)
+        self.assertEqual(self.findings(project), [])
+        self.settings(project, "settings.local.json", **BLOCKED)
+        self.assertEqual(self.cli("check", project, "--all").err.count("if git"), 0)
+        self.settings(project, **MOVED)
+        self.assertEqual(self.findings(project), [("stranded", INDEX, None)])
 
     def test_bad_settings_of_a_project_without_notes_are_told_under_all(self):
         self.project("fine")
@@ -3085,6 +3114,13 @@ class Settings(FolderCase):
         self.settings(project, autoMemoryEnabled=False)
         for argument in project, memory, "--all":
             self.assertEqual(self.findings(argument), [("stranded", INDEX, None)])
+
+    def test_a_subagents_folder_is_stranded_however_it_is_found(self):
+        project, _ = self.project("shop")
+        helper = write(project / ".claude/agent-memory/helper", {**HEALTHY, "a.md": "b.md", "b.md": ""})
+        self.assertEqual([it["listed"] for it in self.report("archive", helper, "--all")["folders"]], [1, 0])
+        self.settings(project, autoMemoryEnabled=False)
+        self.assertEqual((self.found()[helper], self.findings(helper)), (["stranded"], [("stranded", INDEX, None)]))
 
     def test_a_subagents_index_loads_without_the_instruction_files(self):
         os.environ[NO_INSTRUCTIONS] = "1"
@@ -3329,7 +3365,7 @@ class Guesses(StrayCase):
             os.utime(folder / INDEX, (0, time.mktime((2026, 3, day, 12, 0, 0, 0, 0, -1))))
         self.assertEqual(self.guesses(project), [same_name, shop, api])
         told = self.cli("check", project, code=2).out
-        self.assertRegex(told, f"{shop.parent.name}.*2 notes, last written 2026-03-03.*it lay beside this one")
+        self.assertRegex(told, f"{shop.parent.name}.*2 notes, last written 2026-03-03.*its project was nearby")
         pairing = re.findall(r"(?m)^ +(.* check .*)", told)[1]
         paired = subprocess.run(pairing, shell=True, capture_output=True, encoding="utf-8")
         self.assertEqual((paired.returncode, paired.stderr), (1, ""))  # for more.md, which is buried
@@ -3381,7 +3417,7 @@ class Guesses(StrayCase):
         write(self.memory_of(self.home / "old/設計"), self.OLD)
         self.assertEqual(self.guesses(write(self.home / "code/商店", {})), [])
         write(self.memory_of(self.home / "old/billing-api"), self.OLD)
-        self.assertIn("its name ends like this one's", self.cli("check", write(self.home / "code/api", {})).out)
+        self.assertIn("its project had a similar name", self.cli("check", write(self.home / "code/api", {})).out)
 
     def test_show_caps_them_and_a_hook_tells_of_three(self):
         project, _ = self.left_behind("code/foo", "code/bar")
@@ -3436,6 +3472,9 @@ class Guesses(StrayCase):
             [old, self.home / "typo"],
             [self.home / "typo", project],
             [self.folder(HEALTHY, "agent-memory/helper"), project],
+            [old, in_use.parent],
+            [self.folder({**HEALTHY, ".git/HEAD": ""}, "source"), project],
+            [write(project / "docs", {"a.md": ""}), project],
         ]:
             with self.subTest(args):
                 self.assertEqual(self.strays(*args), [])
@@ -3533,13 +3572,17 @@ class Advice(StrayCase):
             self.assertNotIn("differ", self.cli("check", old, project).out)
             self.follow(old, project)
             self.assertEqual(contents(old.with_name(".memory")), before)
+            self.assertIn("has been retired", self.cli("check", old, project).err)
         self.assert_all_is_well("NEVER charge")
 
     def test_a_copy_overwrites_nothing_even_if_it_is_run_late_and_the_agent_merges_the_rest(self):
         project, old = self.left_behind("code/foo", "code/bar")
-        write(old, {"a.md": "rule.md", "same.md": "one\ntwo\n"})
+        write(old, {"a.md": "rule.md", "same.md": "one\ntwo\n", "rule.md": "an old rule\na new rule\n"})
         (command,) = self.copies(old, project)
-        memory = write(self.memory_of(project), {**self.NEW, "same.md": "\ufeffone\r\n\r\ntwo \r\nthree\r\n"})
+        memory = write(
+            self.memory_of(project),
+            {**self.NEW, "rule.md": "a new rule\nan old rule\n", "same.md": "\ufeffone\r\n\r\ntwo \r\nthree\r\n"},
+        )
         before = contents(memory)
         self.shell(command)
         self.assertEqual(contents(memory), {**before, "a.md": b"rule.md"})
@@ -3555,7 +3598,27 @@ class Advice(StrayCase):
         self.apply(old)
         self.assertEqual(self.copies(old, project), [])
         self.assertNotIn("differ", self.cli("check", old, project).out)
+        write(old, {INDEX: text_of(old / INDEX).replace(POINTER, POINTER_0_1_0)})
+        self.assertNotIn("differ", self.cli("check", old, project).out)
         self.assertEqual(len(self.copies(write(old, {ARCHIVE: "someone else's"}), project)), 1)
+
+    def test_text_that_was_added_to_the_archive_comes_over_and_so_do_other_files(self):
+        project, old = self.left_behind("code/foo", "work/foo")
+        memory = write(self.memory_of(project), contents(write(old, {"lost.md": ""})))
+        self.apply(old)
+        self.apply(write(memory, {"lost.md": "another entry"}))
+        append(old / ARCHIVE, "NEVER on Fridays\n")
+        self.assertRegex(self.cli("check", old, project).out, f"differs.*: {ARCHIVE}")
+        append(memory / ARCHIVE, "NEVER on Fridays\n")
+        self.assertNotIn("differ", self.cli("check", old, project).out)
+        self.follow(write(old, {"hosts.txt": ""}), project)
+        self.assertTrue((memory / "hosts.txt").exists())
+
+    def test_a_folder_is_never_copied_into_itself(self):
+        project, old = self.left_behind("code/foo", "work/foo")
+        self.settings(project, autoMemoryDirectory=str(old / "inner"))
+        self.assertIn("lies inside it", self.cli("check", old, project, code=2).err)
+        self.assertEqual(self.copies(old, project), [])
 
     def test_a_folder_that_something_here_uses_is_copied_but_not_retired(self):
         project, old = self.left_behind("code/foo", "code/bar")
@@ -3576,13 +3639,23 @@ class Advice(StrayCase):
         project, old = self.left_behind("code/foo", "code/bar")
         _, other = self.project("other")
         alias = write(self.memory_of(self.home / "code/gone").parent, {}) / "memory"
-        for link, target in (write(other / "sub", {}) / "b.md", old / "rule.md"), (alias, old):
+        (old / "rule.md").symlink_to((old / "rule.md").rename(self.root / "dotfile.md"))
+        (old / "dangling.md").symlink_to("nowhere")
+        (self.root / "hop").symlink_to(old / INDEX)
+        self.settings(project, autoMemoryDirectory="~/moved")
+        for link, target in [
+            (write(other / "sub", {}) / "secret.md", old / "rule.md"),
+            (alias, old),
+            (write(self.home / "moved", {}) / "secret.md", self.root / "hop"),
+            (write(self.home / ".claude-work/projects/x/memory", HEALTHY) / "secret.md", old / INDEX),
+        ]:
             link.symlink_to(target)
             self.follow(old, project)
             self.assertIn(f"{link} links into it", self.cli("check", old, project).out)
-            self.assertEqual(self.retirements(old), [])
+            self.assertNotIn("secret", self.cli("check", old, project, "--show", 0).out)
             link.unlink()
-        (other / "elsewhere.md").symlink_to(other / "a.md")
+        (other / "loop.md").symlink_to("loop.md")
+        (old / "inner.md").symlink_to(INDEX)
         self.follow(old, project)
         self.assertFalse(old.exists())
 
@@ -3643,6 +3716,7 @@ class Advice(StrayCase):
         old = write(self.memory_of(self.home / "gone"), self.OLD)
         self.settings(self.home, autoMemoryDirectory="~/brain")
         self.assertEqual(self.found(), {old: ["no-project", "stranded"]})
+        self.assertNotIn("no project on this machine", self.cli("check", "--all").out)
         self.follow(old)
         self.assert_all_is_well("NEVER charge")
 
@@ -3837,7 +3911,7 @@ class Reports(ScreenCase):
 
     def test_archive_says_why_it_lists_more_notes_than_check_counts_in_its_tier(self):
         folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
-        self.assertRegex(self.cli("archive", folder).out, "lists 2 notes: .*buried or not")
+        self.assertRegex(self.cli("archive", folder).out, "lists 2 notes .each note that the loaded index leaves out")
 
     def test_the_chart_fits(self):
         chart = self.cli("check", self.folder(ONE_BURIED)).out.splitlines()[5:10]
@@ -3925,7 +3999,7 @@ class Commands(ScreenCase):
     def test_the_next_commands_can_be_pasted(self):
         names = ["it's $HOME `x`", "設計 (1) & more", "%OS% $(x) !a! \u201cb\u201d", "a,b;c=d@e^f"]
         if not WINDOWS:
-            names.append("tab\there")
+            names += ["tab\there", "two\\\\backslashes"]
         for name in names:
             with self.subTest(name):
                 folder = write(self.home / name, ONE_BURIED)
@@ -3987,7 +4061,7 @@ class SeveralFolders(ScreenCase):
         self.assertEqual(lines[39], "~/code/p37    300 notes  100 buried, 100 index lines cut")
         self.assertIn("-nowhere-old    2 notes  no project here, 1 buried", lines)
         closing = " ".join(lines[41:])
-        self.assertIn("40 folders under ~/.claude hold 785 notes. 571 (73%) are buried: more than two steps", closing)
+        self.assertIn("40 folders under ~/.claude hold 785 notes. 571 (73%) are buried: more than two links", closing)
         self.assertRegex(
             closing, r"archive --all 26 indexes need an edit.* check \S*code/p37\S? 1 folder has no project"
         )
@@ -3997,11 +4071,13 @@ class SeveralFolders(ScreenCase):
         for flags, row in ([], "planned  100 buried, then 0"), (["--apply"], "confirmed  100 buried, now 0"):
             shown = self.on_terminal("archive", "--all", *flags)
             self.assert_fits(shown.splitlines(), 40)
-            self.assertRegex(shown, f"p37 +{row}, 101 in the archive\n    MEMORY.md:200 .*to make room: - n200.md\n")
+            self.assertRegex(shown, f"p37 +{row}, archive lists 101\n    MEMORY.md:200 .*to make room: - n200.md\n")
             self.assertRegex(
                 " ".join(shown.split()), "27 of 40 folders .*: 571 buried notes before, 0 .*101 index lines"
             )
         self.assertIn("nothing to do in 40 folders", self.on_terminal("archive", "--all"))
+        (self.memory_of(self.home / "code/p2") / "lost_0.md").unlink()
+        self.assertIn("p2  planned  none buried, archive lists 1 (was 2)\n", self.on_terminal("archive", "--all"))
 
     def test_a_pipe_or_show_gets_each_folders_lines_first_with_no_advice(self):
         self.projects({"a": {**ONE_BURIED, INDEX: "- [t](gone.md) a.md"}, "b": HEALTHY})
@@ -4071,7 +4147,7 @@ class SeveralFolders(ScreenCase):
         self.projects({"a": ONE_BURIED, "b": {**ONE_BURIED, ARCHIVE: "mine"}})
         self.assertIn("1 more could not be checked", self.cli("check", "--all", "typo", code=2).out)
         shown = self.on_terminal("archive", "--all", columns=300)
-        self.assertRegex(shown, "b +failed  see the error below\n(?s:.*)leaves out 1 that failed(?s:.*)--force.*\n\\Z")
+        self.assertRegex(shown, "b +failed  see the error below\n(?s:.*)1 folder failed(?s:.*)--force.*\n\\Z")
 
     def test_a_warning_that_many_files_share_is_given_once(self):
         self.projects({"a": HEALTHY, "b": HEALTHY})
@@ -4330,6 +4406,14 @@ class Hooks(Case):
         for args in ["check"], ["archive", "--apply"]:
             self.assertIn("merge-conflict", self.hook(*args)["systemMessage"])
 
+    def test_the_agent_is_not_sent_to_memory_that_is_switched_off(self):
+        write(self.memory_of(self.root), {INDEX: filler(201), "lost.md": ""})
+        self.settings(self.root, autoMemoryEnabled=False)
+        for args in ["check"], ["archive", "--apply"]:
+            told = self.hook(*args)
+            self.assertEqual(list(told), ["systemMessage"])
+            self.assertNotIn("buried", told["systemMessage"])
+
     def test_no_note_is_named(self):
         write(self.memory_of(self.root), {INDEX: "[t](secret_gone.md) secret.md", "secret.md": ""})
         self.assertRegex(
@@ -4492,7 +4576,7 @@ class Library(Case):
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
             "Place": "path project findings discovered named",
-            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first",
+            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first pushed_plain",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
             "Route": "steps via",
@@ -4888,6 +4972,10 @@ class RealClient(Case):
                 self.settings(self.project, **projects)
                 self.settings(self.project, "settings.local.json", **local)
                 self.assertEqual("n1.md" in self.prompt(self.project), loads)
+        self.settings(self.home, **BLOCKED)
+        self.settings(self.project, "settings.local.json", **MOVED)
+        self.git(self.project, "init")
+        self.assertIn("n1.md", self.prompt(self.project))
 
     def test_the_users_env_block_moves_the_config_as_we_say(self):
         config = self.root / "config"
