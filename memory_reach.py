@@ -3579,7 +3579,7 @@ class Finder:
             return [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
         except OSError:
             # A project that we may not even enter, such as another user's, is no error of ours.
-            if os.path.lexists(parent) or parent == self.projects:
+            if os.path.lexists(parent):
                 self.unsearchable.append(parent)
             return []
 
@@ -6027,7 +6027,7 @@ def scope_of(finder: Finder, options: Options) -> Scope:
         except FAILURES as failure:
             failures.append(failure_report(argument, failure))
 
-    may_be_a_pair = options.command == "check" and len(options.folders) == 2 and not (options.all or options.hook)
+    may_be_a_pair = options.command == "check" and len(options.folders) == 2 and not options.all
     if may_be_a_pair and not failures and (pair := pair_of(finder, *meanings)):
         both = [named_place(finder, pair.path), finder.current(str(pair.project))]
         return Scope([place._replace(discovered=True) for place in both if holds_memory(place.path)], [], [], pair)
@@ -6062,7 +6062,7 @@ def find_strays(finder: Finder, scope: Scope, options: Options) -> list[Stray]:
             found = strays_for_hook(finder, project)
         else:
             found = strays_of(finder, project)
-        strays += [stray for stray in found if stray.guessed_from or identity(stray.path) not in in_scope]
+        strays += [stray for stray in found if identity(stray.path) not in in_scope]
     return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
@@ -6097,7 +6097,7 @@ def with_steps(finder: Finder, run: Run) -> Run:
 def visit_all(options: Options) -> Run:
     """Find the folders, do the job in each, and add what concerns their projects."""
     here = working_directory()
-    if options.hook and (options.all or not options.folders):
+    if options.hook and not options.folders:
         here = hook_directory()
     finder = Finder(here)
     scope = scope_of(finder, options)

@@ -188,6 +188,18 @@ def unreadable(name):
     return mock.patch.object(memory_reach, "read_start", read_start)
 
 
+def unlistable(name):
+    """While this patch holds, listing a directory of this name fails."""
+    real = os.scandir
+
+    def scandir(path):
+        if os.path.basename(os.path.normpath(path)) == name:
+            raise PermissionError(errno.EACCES, "Cause")
+        return real(path)
+
+    return mock.patch("os.scandir", scandir)
+
+
 class Case(unittest.TestCase):
     def setUp(self):
         self.root = Path(self.enter(tempfile.TemporaryDirectory())).resolve()
@@ -2832,6 +2844,10 @@ class TheCurrentProject(FolderCase):
         with mock.patch.object(memory_reach, "MAX_BELOW_CUT", 2):
             self.assertEqual(self.found()[folders[gone]], [])
         self.assertEqual(self.chosen(two), folders[two])
+        write(one, {"file": ""})
+        self.assertEqual(self.found()[folders[gone]], ["no-project"])
+        with unlistable("one"):
+            self.assertEqual(self.found()[folders[gone]], [])
 
     @posix_only
     def test_a_worktree_keeps_the_path_that_git_recorded_though_that_is_now_a_symlink(self):
@@ -2920,6 +2936,16 @@ class TheCurrentProject(FolderCase):
         self.assert_refused("no MEMORY.md", "archive", write(project / "agent-memory/x", {}), "--apply")
         self.assert_refused("no MEMORY.md", "archive", write(self.home / "copy", {ARCHIVE: MARK}), "--apply")
 
+    def test_what_holds_no_index_is_not_in_doubt(self):
+        copy = write(self.home / "copy", {ARCHIVE: MARK})
+        write(self.memory_of(copy), HEALTHY)
+        self.assert_refused("no MEMORY.md here", "check", copy)
+        odd = write(self.home / INDEX, HEALTHY)
+        self.assertEqual(self.audit(odd)["path"], str(odd))
+        write(self.home / ".memory", {})
+        for missing in self.home / "typo", self.memory_of("typo"):
+            self.assert_refused("no such folder", "check", missing)
+
     def test_a_project_without_memory_gets_a_plain_answer(self):
         write(self.memory_of(self.home), HEALTHY)
         outer = write(self.home / "notes", {"README.md": "", "inner/README.md": ""})
@@ -2977,6 +3003,7 @@ class TheCurrentProject(FolderCase):
             os.chdir(write(self.root / "removed", {}))
             os.rmdir(self.root / "removed")
             self.assertIn("has been deleted", self.cli("check", ".", code=2).err)
+        os.environ.update(CLAUDE_CONFIG_DIR=str(self.config), CLAUDE_CODE_PROJECT_DIR_NAME="named")
         self.assertEqual(self.found(), {memory: []})
         self.cli("check", memory, code=0)
         self.assertIn("has been deleted", self.cli("check", code=2).err)
@@ -3042,6 +3069,13 @@ class Settings(FolderCase):
         if not WINDOWS:  # there the root's local settings do not hold below it
             self.settings(project, "settings.local.json", autoMemoryDirectory=str(moved))
             self.assertEqual((self.strays(project), self.cli("check", project).err), ([(default, moved)], ""))
+
+    def test_a_subdirectory_with_a_folder_of_its_own_is_warned_of_the_roots_if_that_has_notes(self):
+        project, _ = self.repository()
+        self.settings(project / "src", autoMemoryDirectory=str(self.folder(HEALTHY)))
+        self.assertEqual(self.cli("check", project / "src", code=0).err, "")
+        memory = write(self.memory_of(project), HEALTHY)
+        self.assertIn(f"elsewhere in this project use {memory}", self.cli("check", project / "src", code=0).err)
 
     def test_another_projects_bad_settings_are_told_only_with_it(self):
         shop, memory = self.project("shop")
@@ -3308,6 +3342,12 @@ class EveryFolder(FolderCase):
             closed.chmod(0o700)
         self.assertEqual((report["errors"][0]["path"], report["folders"][0]["path"]), (str(closed), str(memory)))
 
+    def test_a_folder_with_only_a_subfolder_that_cannot_be_listed_is_not_taken_for_empty(self):
+        self.project("fine")
+        write(self.memory_of("a"), {"sub/a.md": ""})
+        with unlistable("sub"):
+            self.assertIn("cannot be read", self.cli("check", "--all", code=2).err)
+
     def test_an_index_in_the_wrong_case_is_to_be_renamed(self):
         memory = write(self.memory_of(self.home), {"memory.md": "a.md", "a.md": ""})
         if (memory / INDEX).exists():  # this disk ignores case, and so the client loads it
@@ -3480,8 +3520,21 @@ class Guesses(StrayCase):
                 self.assertEqual(self.strays(*args), [])
         self.assertNotIn(old, dict(self.strays(old, project, "--all")))
         self.assert_refused("has no memory yet", "archive", old, project)
-        self.assertIn("1 note", self.hook("check", write(in_use, ONE_BURIED), project)["systemMessage"])
-        self.assertIsNone(self.hook("check", write(in_use, {"a.md": "lost.md"}), project))
+        self.assertEqual(len(self.report("check", old, "a\0b", code=2)["folders"]), 1)
+        self.assertEqual(len(self.copies(write(old, {".git/HEAD": ""}), project)), 1)
+
+    def test_a_memory_folder_gets_no_guesses_and_needs_no_survey(self):
+        self.left_behind("code/foo", "code/bar")
+        with mock.patch.object(memory_reach, "survey_machine", side_effect=AssertionError("it surveyed")):
+            self.assertEqual(self.strays(write(self.home / "copy/foo", HEALTHY)), [])
+
+    def test_a_run_that_shows_no_steps_works_none_out(self):
+        _, worktree = self.repository()
+        stray = write(self.memory_of(worktree), HEALTHY)
+        self.enter(mock.patch.object(memory_reach, "handover_of", side_effect=AssertionError("it compared")))
+        self.enter(mock.patch.object(memory_reach, "other_profiles", side_effect=AssertionError("it searched")))
+        for args in [stray, "--json"], [stray, "--why", "a"], [stray, "--hook"], [stray, "--all", "--hook"]:
+            self.assertIn(stray.parent.name, self.cli("check", *args, code=0).out)
 
     def test_a_moved_project_with_an_index_of_its_own_is_not_taken_for_a_memory_folder(self):
         for before, after in ("code/foo", "work/foo"), ("src/billing", "src/billing-service"):
@@ -3676,16 +3729,30 @@ class Advice(StrayCase):
         project, old = self.left_behind("code/foo", "code/bar")
         write(self.memory_of(project), self.OLD)
         write(old, {"sub/a.md": ""})
-        real = os.scandir
-
-        def scandir(path):
-            if os.path.basename(os.path.normpath(path)) == "sub":
-                raise PermissionError(errno.EACCES, "Cause")
-            return real(path)
-
-        with mock.patch("os.scandir", scandir):
-            self.assertIn("cannot be copied", self.cli("check", old, project, code=2).err)
+        with unlistable("sub"):
+            told = self.cli("check", old, project, code=2)
             self.assertEqual(self.retirements(old, project), [])
+        self.assertIn("cannot be copied", told.err)
+        self.assertIn("no project here", told.out)
+
+    def test_what_differs(self):
+        for name, old_text, new_files, differs in [
+            ("a.md", "one\n\ntwo\n", {"a.md": "one\ntwo\n"}, False),
+            ("a.md", "one\n", {"a.md/inner.txt": ""}, True),
+            (ARCHIVE, "mine\n", {ARCHIVE: "another\n"}, True),
+        ]:
+            project, old = self.left_behind(f"code/p{next(self.numbers)}", f"work/p{next(self.numbers)}")
+            write(self.memory_of(project), {**self.OLD, **new_files})
+            self.assertEqual(
+                f"folders: {name}" in self.cli("check", write(old, {name: old_text}), project).out, differs
+            )
+
+    def test_a_folder_that_every_project_uses_is_not_retired(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        self.settings(self.home, autoMemoryDirectory=str(old))
+        self.settings(project, autoMemoryDirectory="~/own")
+        self.follow(old, project)
+        self.assertIn("as every project uses it", self.cli("check", old, project).out)
 
     def test_every_stranded_folder_is_copied_to_the_one_in_use(self):
         project, worktree = self.repository("home/lab_work")
@@ -3695,6 +3762,8 @@ class Advice(StrayCase):
             write(stray, {INDEX: f"- [n](n.md) of {number}\n", "n.md": f"note {number}\n", f"own{number}.md": ""})
         self.assertEqual(self.found(), {stray: ["stranded"] for stray in strays})
         self.assertEqual(self.copies("--all"), [])
+        write(self.memory_of(project), {INDEX: ""})
+        self.assertEqual(len(re.findall(r"(?m) check \S*projects\S*memory\S?$", self.cli("check", "--all").out)), 3)
         self.assertEqual(len(self.copies(project)), 3)
         for stray in strays:
             self.follow(stray)
@@ -4383,6 +4452,12 @@ class Hooks(Case):
         os.environ["CLAUDE_PROJECT_DIR"] = str(self.home)
         self.assertIn(str(memory), self.hook("archive", "--apply")["systemMessage"])
         self.assertFalse((self.memory_of(self.root) / ARCHIVE).exists())
+
+    def test_only_a_hook_without_a_folder_asks_where_that_was(self):
+        memory = write(self.memory_of(self.home), HEALTHY)
+        with mock.patch.object(memory_reach, "hook_directory", side_effect=AssertionError("it asked")):
+            self.cli("check", code=0)
+            self.assertIsNone(self.hook("check", memory))
 
     def test_it_scans_no_note_beyond_the_first_step(self):
         write(self.memory_of(self.root), {INDEX: "a.md", "a.md": "b.md", "b.md": "c.md", "c.md": ""})
