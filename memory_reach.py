@@ -3762,17 +3762,17 @@ def strays_of(finder: Finder, directory: str) -> list[Stray]:
     return [*known, *guesses_for(finder, directory)]
 
 
-def strays_for_hook(finder: Finder, start: str) -> list[Stray]:
+def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
     """A hook runs at every start. So it guesses only once, and after that surveys only if a name gives it cause."""
-    if finder.is_first_conversation(start):
-        return strays_of(finder, start)
-    project = locate_project(start)
+    if finder.is_first_conversation(directory):
+        return strays_of(finder, directory)
+    project = locate_project(directory)
     own_slugs = every_slug_of(project.checkout) + every_slug_of(project.root)
     own_starts = tuple(slug[:MAX_SLUG] for slug in own_slugs)
     related = {folder for folder, slug in finder.default_folders.items() if slug.startswith(own_starts)}
-    if related <= {finder.current(start).path}:
+    if related <= {finder.current(directory).path}:
         return []
-    return [stray for stray in strays_of(finder, start) if not stray.guessed_from]
+    return [stray for stray in strays_of(finder, directory) if not stray.guessed_from]
 
 
 def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
@@ -6052,18 +6052,17 @@ def find_strays(finder: Finder, scope: Scope, options: Options) -> list[Stray]:
     """The stranded folders in the scope and the strays of its projects, the surest and then the newest first."""
     if scope.pair:
         return [scope.pair]
-    strays = []
+    strays = {}  # each as the survey has it, and as this run spells it
     for place in scope.places:
         if place.findings and (known := finder.survey().strays.get(identity(place.path))):
-            strays.append(known._replace(path=place.path))
-    in_scope = {identity(stray.path) for stray in strays}
+            strays[known] = known._replace(path=place.path)
+    search = strays_of
+    if options.hook:
+        search = strays_for_hook
     for project in scope.projects:
-        if options.hook:
-            found = strays_for_hook(finder, project)
-        else:
-            found = strays_of(finder, project)
-        strays += [stray for stray in found if identity(stray.path) not in in_scope]
-    return sorted(dict.fromkeys(strays), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
+        for stray in search(finder, project):
+            strays.setdefault(stray, stray)
+    return sorted(strays.values(), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
 def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Problem]:

@@ -212,7 +212,8 @@ class Case(unittest.TestCase):
         scratch = {"HOME": str(self.home), "USERPROFILE": str(self.home), "TERM": "xterm"}
         scratch["PATH"] = os.path.dirname(sys.executable) + os.pathsep + os.environ["PATH"]
         self.enter(mock.patch.dict(os.environ, {**kept, **scratch}, clear=True))
-        self.enter(mock.patch.multiple(memory_reach, SETTLE=0, CACHE_WAIT=0, MANAGED_DIRECTORY=str(self.managed)))
+        self.enter(mock.patch.multiple(memory_reach, SETTLE=0, CACHE_WAIT=0, PROGRESS_WAIT=999))
+        self.enter(mock.patch.object(memory_reach, "MANAGED_DIRECTORY", str(self.managed)))
         self.addCleanup(os.chdir, os.getcwd())
         os.chdir(self.home)
 
