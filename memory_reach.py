@@ -2164,7 +2164,7 @@ Label = Literal[
 ]
 
 # A Markdown formatter may wrap our lines, change their bullets, and change or escape the marks of emphasis in them.
-ANY_ADVICE = "|".join(map(re.escape, [*ARCHIVE_ADVICE, EARLIER_ADVICE])).replace("\\ ", r"(?:[ ]*\n|[ ]+)")
+ANY_ADVICE = "|".join(map(re.escape, [*ARCHIVE_ADVICE, EARLIER_ADVICE])).replace("\\ ", r"(?:[ ]*\n|[^\S\n]+)")
 BLOCK = rf"""(?mx) ^ (?:
       (?P<header> (?: (?: {re.escape(MARK)} | {re.escape(ARCHIVE_TITLE)} | {ANY_ADVICE} ) [ \t]* )+ )
     | [-*+] [ ]+ ` (?P<name> [^`\n]+ ) ` .*                   # a list item that opens with a name,
@@ -2206,8 +2206,9 @@ def listed_names(archive: bytes | None) -> Collection[str]:
 
 def layout_of(text: str) -> Layout:
     """The header's long lines show whether it was wrapped, and the first entry shows the bullet."""
-    advice = re.search(rf"(?m)^(?:{ANY_ADVICE}).*", text)
-    is_wrapped = advice is not None and advice[0].rstrip() not in (*ARCHIVE_ADVICE, EARLIER_ADVICE)
+    is_wrapped = False
+    if advice := re.search(rf"(?m)^(?:{ANY_ADVICE}).*", text):
+        is_wrapped = "\n" in advice[0] or single_spaced(advice[0]) not in (*ARCHIVE_ADVICE, EARLIER_ADVICE)
     if first_entry := re.search(r"(?m)^([-*+] +)`", text):
         return Layout(is_wrapped, first_entry[1])
     return Layout(is_wrapped, "- ")
@@ -5798,7 +5799,7 @@ examples:
   memory-reach check                    this project's memory
   memory-reach check --all              every folder on this machine
   memory-reach check --why old_note.md  a note's route, or why it has none
-  memory-reach check OLD_FOLDER PROJECT how to copy a renamed project's notes
+  memory-reach check OLD_FOLDER .       how to copy old notes to this project
   memory-reach check --json > base.json, and later: check --baseline base.json
   memory-reach archive                  preview the fix for this project
   memory-reach archive --all --apply    fix every folder that needs it

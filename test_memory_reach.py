@@ -1411,6 +1411,7 @@ class OthersLines(Case):
             (HEADER + entry + "  a remark\n  - and an item\n", "  a remark\n  - and an item\n"),
             (HEADER + "- `lost.md`: as it was\n  a remark\n", "  a remark\n"),
             (HEADER.replace("tier\n", "tier\nMine\n") + "- `lost.md`: old\n  KEEP\n", "Mine\n\n\n  KEEP\n"),
+            (HEADER.replace("Notes that", "Notes\xa0that") + "- `lost.md`: old\n  a remark\n", "  a remark\n"),
             (HEADER + "* `gone.md`: old\n  a remark\n", "  a remark\n"),
             (HEADER + entry + "* `a.md`: is mine\n* `limit`: None\n", "* `a.md`: is mine\n* `limit`: None\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
