@@ -5074,7 +5074,7 @@ TROUBLE_BY_CODE: dict[Code, str | tuple[str, str]] = {
     "encoding": ("file not UTF-8", "files not UTF-8"),
     "conflict-copy": ("sync conflict", "sync conflicts"),
     "duplicate-entry": ("duplicate entry", "duplicate entries"),
-    "long-file": ("note too long to read", "notes too long to read"),
+    "long-file": ("long note hides links", "long notes hide links"),
     "partly-scanned": ("huge note", "huge notes"),
 }
 
