@@ -5702,10 +5702,14 @@ def news_of_repair(options: Options, report: Report) -> Iterator[News]:
         yield News(f"To make room for the link to it, this no longer loads: {lines}.", is_urgent=True)
 
 
+def is_left_buried(report: Report) -> bool:
+    """Whether it has buried notes that an archive would bring back, and this run wrote none."""
+    return bool(report.reach and report.reach.beyond and not report.archived and not is_stranded(report.findings))
+
+
 def news_of_state(options: Options, run: Run, report: Report) -> Iterator[News]:
     reach = report.reach or Reach(0, 0, 0)
-    is_buried = reach.beyond and not report.archived and not is_stranded(report.findings)
-    if is_buried:
+    if is_left_buried(report):
         fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two links away from the index."
         yield News(fact, f"{fact} Search that folder when the index has nothing on a topic.")
     if reach.lines_past_cut:
@@ -5720,25 +5724,21 @@ def news_of_state(options: Options, run: Run, report: Report) -> Iterator[News]:
         yield News(f"{report.error}.")
     elif findings or reach.lines_past_cut:
         yield News(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}")
-    elif is_buried:
-        yield News(f"To preview a fix: {archive_command(options, run, [report.path])}")
 
 
-def news_of_folder(options: Options, run: Run, reports: Sequence[Report]) -> Iterator[News]:
-    """All of it in one line. After a failed repair there are two reports: the failure, and how things stand."""
-    items: list[News] = []
-    for report in reports:
-        items += news_of_repair(options, report)
-        items += news_of_state(options, run, report)
-    if not items:
-        return
+def news_of_report(options: Options, run: Run, report: Report) -> list[News]:
+    return [*news_of_repair(options, report), *news_of_state(options, run, report)]
+
+
+def in_one_line(reports: Sequence[Report], items: Sequence[News]) -> News:
+    """All the news of one folder. After a failed repair it has two reports: the failure, and how things stand."""
     path = reports[0].path
     for_person = problem_text(Problem(path, " ".join(item.for_person for item in dict.fromkeys(items))))
     for_agent = ""
     told = [item.for_agent for item in items if item.for_agent]
     if told and not any(is_stranded(report.findings) for report in reports):  # the person may have switched it off
         for_agent = problem_text(Problem(path, " ".join(told)))
-    yield News(for_person, for_agent, any(item.is_urgent for item in items))
+    return News(for_person, for_agent, any(item.is_urgent for item in items))
 
 
 def news_of_strays(options: Options, run: Run) -> Iterator[News]:
@@ -5753,8 +5753,13 @@ def news_of_strays(options: Options, run: Run) -> Iterator[News]:
 
 def all_news(options: Options, run: Run) -> list[News]:
     news: list[News] = []
-    for reports in group_by(lambda report: report.path, run.reports).values():
-        news += news_of_folder(options, run, reports)
+    with_buried = [report.path for report in run.reports if is_left_buried(report)]
+    for path, reports in group_by(lambda report: report.path, run.reports).items():
+        items = [item for report in reports for item in news_of_report(options, run, report)]
+        if with_buried and path == with_buried[0]:  # one command serves them all
+            items.append(News(f"To preview a fix for buried notes: {archive_command(options, run, with_buried)}"))
+        if items:
+            news.append(in_one_line(reports, items))
     news += news_of_strays(options, run)
     if orphans := {report.path for report in run.reports if has_code(report.findings, "no-project")}:
         folders = counted(len(orphans), "folder has", "folders have")

@@ -4399,6 +4399,13 @@ class Hooks(Case):
         self.assertIsNone(self.hook("check"))
         self.assertIsNone(self.hook("archive", "--apply"))
 
+    def test_the_fix_for_several_folders_is_given_once(self):
+        for name in "ab":
+            write(self.memory_of(write(self.home / name, {})), ONE_BURIED)
+        told = self.hook("check", "--all")["systemMessage"]
+        self.assertEqual((told.count("1 note is buried"), told.count("archive --all")), (2, 1))
+        self.assertEqual(len(told.splitlines()), 2)
+
     def test_silence_where_there_is_nothing_to_say(self):
         self.assertIsNone(self.hook("check"))
         self.assertIsNone(self.hook("check", write(self.root / "project", {".git/HEAD": "", "README.md": ""})))
