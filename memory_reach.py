@@ -2582,8 +2582,12 @@ def lost_lines_text(lines: int) -> str:
     return counted(lines, f"line of {INDEX} does not load", f"lines of {INDEX} do not load")
 
 
+def has_code(findings: Iterable[Finding], *codes: Code) -> bool:
+    return any(finding.code in codes for finding in findings)
+
+
 def is_stranded(findings: Iterable[Finding]) -> bool:
-    return any(finding.code == "stranded" for finding in findings)
+    return has_code(findings, "stranded")
 
 
 # ======================================================================================
@@ -3463,7 +3467,7 @@ def is_move_distrusted(rules: Rules) -> bool:
     if not is_move_in_doubt(rules):
         return False
     directory, name = os.path.split(rules[MOVED].file)
-    is_in_git = any(os.path.exists(os.path.join(outer, ".git")) for outer in upwards(directory))
+    is_in_git = holds_any(locate_project(directory).checkout, ".git")
     return name != "settings.local.json" or not is_in_git
 
 
@@ -3700,9 +3704,8 @@ def judge_unused(finder: Finder, folder: str, namesakes: Namesakes) -> tuple[Pla
         return Place(folder, None, used.findings), None
     if any(finder.used_from(other).path != used.path for other in namesakes.directories):
         cause = f"conversations in {' and in '.join(namesakes.directories)} use other folders"
-        return Place(
-            folder, None, stranded_findings(cause, f"For the project whose notes these are, {PAIRING_ADVICE}.")
-        ), None
+        advice = f"For the project whose notes these are, {PAIRING_ADVICE}."
+        return Place(folder, None, stranded_findings(cause, advice)), None
     return Place(folder, start, stranded_by_move(finder, start)), Stray(folder, used.path, used.project)
 
 
@@ -3758,9 +3761,12 @@ CLUES = (None, SAME_NAME, SAME_PARENT)  # the surest first
 
 def strays_of(finder: Finder, directory: str) -> list[Stray]:
     """The folders that a project is known to have left behind, and then those that it may have."""
+    return [*known_strays_of(finder, directory), *guesses_for(finder, directory)]
+
+
+def known_strays_of(finder: Finder, directory: str) -> list[Stray]:
     root = locate_project(directory).root
-    known = [stray for stray in finder.survey().strays.values() if stray.project == root]
-    return [*known, *guesses_for(finder, directory)]
+    return [stray for stray in finder.survey().strays.values() if stray.project == root]
 
 
 def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
@@ -3773,7 +3779,7 @@ def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
     related = {folder for folder, slug in finder.default_folders.items() if slug.startswith(own_starts)}
     if related <= {finder.current(directory).path}:
         return []
-    return [stray for stray in strays_of(finder, directory) if not stray.guessed_from]
+    return known_strays_of(finder, directory)
 
 
 def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
@@ -3836,6 +3842,8 @@ def count_notes(folder: str) -> int:
 # Memory that a project left behind, part 2: how far it has been copied
 # ======================================================================================
 
+
+MAX_LINKS = 32  # to follow in one chain, which may be a loop
 
 # We cannot know that no container, worktree or synced machine uses a folder. So its notes are copied and never
 # moved, and only the last step, which is the person's to judge, takes the old folder out of use.
@@ -3934,7 +3942,7 @@ def link_into(finder: Finder, folder: str, destinations: Iterable[str]) -> str |
 
 def targets_of(link: str) -> Iterator[str]:
     """Each path to which a chain of symlinks leads, as it may pass through a folder and end outside."""
-    for _ in range(MAX_DEPTH):  # a chain may be a loop
+    for _ in range(MAX_LINKS):
         directory, name = os.path.split(os.path.join(os.path.dirname(link), os.readlink(link)))
         link = os.path.normpath(os.path.join(os.path.realpath(directory), name))
         yield link
@@ -4516,10 +4524,6 @@ class Run(NamedTuple):
         return [problem for report in self.reports for problem in report.unread]
 
 
-def has_code(findings: Iterable[Finding], *codes: Code) -> bool:
-    return any(finding.code in codes for finding in findings)
-
-
 def problem_text(problem: Problem) -> str:
     """The message, after its path unless it starts with that."""
     if problem.message.startswith(problem.path):
@@ -5086,10 +5090,14 @@ def buried_in(audit: Audit) -> int:
     return audit.counts.beyond
 
 
+def loads_here(audit: Audit) -> bool:
+    return not has_code(audit.findings, "no-project", "stranded")
+
+
 def severity(audit: Audit) -> tuple[int, int]:
     """How much fails to load, and then how many findings there are."""
     lost_notes = audit.counts.beyond
-    if has_code(audit.findings, "stranded", "no-project"):
+    if not loads_here(audit):
         lost_notes = audit.counts.notes
     return lost_notes + audit.lines_not_loaded, len(audit.findings)
 
@@ -5257,10 +5265,6 @@ def print_retirement(out: Screen, retirement: Retirement, advice: str) -> None:
 
 
 MOST_STRANDED = 3  # for which a run on several folders gives a command
-
-
-def loads_here(audit: Audit) -> bool:
-    return not has_code(audit.findings, "no-project", "stranded")
 
 
 def needs_an_edit(audit: Audit) -> bool:
