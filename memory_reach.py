@@ -4075,7 +4075,7 @@ def meaning_of_project(finder: Finder, directory: str) -> Meaning:
         refusal = f"{directory} is no memory folder; you may mean {os.path.join(directory, 'memory')}"
     elif holds_any(directory, INDEX):
         refusal += f". To mean the {INDEX} in this directory, give that file's name"
-    elif outer := project_around(finder, directory):
+    elif outer := project_around(finder.here, directory):
         refusal += f". It lies inside {outer}, which has memory; give that instead"
     return Meaning(directory, "project", None, refusal)
 
@@ -4086,8 +4086,9 @@ def meaning_of_here(finder: Finder) -> Meaning:
     return meaning_of_project(finder, finder.here)
 
 
-def project_around(finder: Finder, directory: str) -> str | None:
+def project_around(here: str | None, directory: str) -> str | None:
     """The nearest directory above this one, short of the home directory, that has memory."""
+    finder = Finder(here)  # of its own, as the settings of those directories do not hold in this one
     for outer in upwards(os.path.dirname(directory)):
         if same_place(outer, os.path.expanduser("~")):
             break

@@ -4414,6 +4414,11 @@ class Hooks(Case):
             self.assertIsNone(self.hook("archive", "--apply"))
             self.assertEqual(set(contents(memory)), set(files))
 
+    def test_settings_that_do_not_hold_here_are_not_told_of(self):
+        outer = write(self.home / "outer", {".claude/settings.json": "{oops", "inner/file": ""})
+        self.assertIsNone(self.hook("check", outer / "inner"))
+        self.assertNotIn("warning", self.cli("check", outer / "inner", code=2).err)
+
     def test_lines_past_the_cut_are_always_told_to_both(self):
         memory = write(self.memory_of(self.root), {INDEX: filler(205)})
         for files in {}, {"lost.md": "", ARCHIVE: "mine, so a repair is refused"}:
