@@ -14,6 +14,8 @@ What it reads:
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
     profiles (~/.claude*) and on the way to each project (for a very long path, also below that); and the
     dates of a project's top-level files. It sees whether a transcript exists, and reads none.
+  - For memory that a project may have left behind: every file in that folder, to compare it with the
+    project's, and in other memory folders the names, the symlinks, and any note of the same name.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
   - A baseline or listing that you name, a hook's event on stdin, and before a write Linux's mount table.
   - Environment variables: the client's own (CLAUDE_*), home, PATH, and the terminal's width and colour.
@@ -1426,8 +1428,8 @@ def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[
         unread.add(Problem(os.path.join(root, directory), f"cannot be read: {cause_of(error)}"))
 
 
-def list_folder(root: str, unread: set[Problem]) -> list[str]:
-    """The .md files other than the index and the archive, by their paths from the folder."""
+def list_folder(root: str, unread: set[Problem]) -> tuple[list[str], list[str]]:
+    """The notes, and the sync tools' conflict copies, by their paths from the folder. Nothing else picks notes."""
     paths = list(islice(markdown_files(root, "", unread), MAX_NOTES + 3))  # a wrong folder can be a whole disk
     for own in INDEX, ARCHIVE:
         if own in paths:
@@ -1436,7 +1438,9 @@ def list_folder(root: str, unread: set[Problem]) -> list[str]:
             paths = [path for path in paths if path.lower() != own.lower()]
     if len(paths) > MAX_NOTES:
         raise ReachError(f"it holds more than the limit of {MAX_NOTES:,} notes; is this a memory folder?")
-    return sorted(paths)
+    conflict_copies = set(filter(CONFLICT_COPY.search, paths))
+    notes = [path for path in paths if path not in conflict_copies]
+    return sorted(notes), sorted(conflict_copies)
 
 
 class Folder:
@@ -1455,13 +1459,8 @@ class Folder:
         self.named_in = cache(self._named_in)  # each walk asks these two again
         self.named_by_note = cache(self._named_by_note)
         self._prefix = os.path.join(place.path, "")
-        self.notes: dict[str, str] = {}
-        self.conflict_copies = []
-        for name in list_folder(place.path, self.unread):
-            if CONFLICT_COPY.search(name):
-                self.conflict_copies.append(name)
-            else:
-                self.notes[name] = self._read_frontmatter(name)
+        notes, self.conflict_copies = list_folder(place.path, self.unread)
+        self.notes = {name: self._read_frontmatter(name) for name in notes}
         self.titles = {name: loose(scalar(field_in(frontmatter, "name"))) for name, frontmatter in self.notes.items()}
         self.own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
         self.catalog = Catalog(self.titles, self._is_own_directory)
@@ -2028,6 +2027,7 @@ EARLIER_ADVICE = (
 )
 # As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
 ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
+NO_DESCRIPTION = "(no description)"
 HEADER = "\n".join([MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""])
 
 # Spelled out, because what Python knows of a character depends on its version.
@@ -2071,7 +2071,7 @@ def first_readable(candidates: Iterable[str]) -> str:
             return text[: MAX_DESCRIPTION - 1] + "\N{HORIZONTAL ELLIPSIS}"
         if text:
             return text
-    return "(no description)"
+    return NO_DESCRIPTION
 
 
 def describe_notes(folder: Folder) -> dict[str, str]:
@@ -2114,13 +2114,18 @@ def seconds_of(text: str) -> float:
     return 60 * minutes + float(found["second"] or 0)
 
 
+def is_standing_rule(name: str, frontmatter: str) -> bool:
+    """Whether a note's type is feedback or user: by its frontmatter, or else by its name."""
+    stated_type = scalar(field_in(frontmatter, "type")).lower()
+    if stated_type in NOTE_TYPES:
+        return stated_type in ("feedback", "user")
+    return bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
+
+
 def archive_order(name: str, frontmatter: str) -> tuple[bool, float, str]:
     """A key that puts standing rules first, then the newest. It never depends on a file's time stamp."""
-    stated_type = scalar(field_in(frontmatter, "type")).lower()
-    is_rule = stated_type in ("feedback", "user")
-    if stated_type not in NOTE_TYPES:
-        is_rule = bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
-    return not is_rule, -(seconds_of(field_in(frontmatter, "modified")) or seconds_of(name)), nfc(name)
+    written = seconds_of(field_in(frontmatter, "modified")) or seconds_of(name)
+    return not is_standing_rule(name, frontmatter), -written, nfc(name)
 
 
 def spell(folder: Folder, name: str) -> str:
@@ -2193,10 +2198,10 @@ def is_ours(archive: bytes | None) -> bool:
 
 
 def archive_text(archive: bytes | None) -> str:
-    """The text of our archive, and nothing of another's. Bytes that are not UTF-8 survive in it."""
+    """The text of our archive, and nothing of another's."""
     if archive is None or not is_ours(archive):
         return ""
-    return with_unix_newlines(as_utf8(archive).decode("utf-8", "surrogateescape").removeprefix(BOM))
+    return exact_text(archive)
 
 
 def listed_names(archive: bytes | None) -> Collection[str]:
@@ -2959,6 +2964,11 @@ def with_unix_newlines(text: str) -> str:
     return text.replace("\r\n", "\n").replace("\r", "\n")
 
 
+def exact_text(data: bytes) -> str:
+    """With Unix line ends. Bytes that are not UTF-8 survive in it, which they do not in `decode`."""
+    return with_unix_newlines(as_utf8(data).decode("utf-8", "surrogateescape").removeprefix(BOM))
+
+
 def next_line_start(text: str, position: int) -> int:
     line_end = text.find("\n", position)
     if line_end < 0:
@@ -3487,7 +3497,7 @@ def holds_memory(path: str) -> bool:
         return True
     unread: set[Problem] = set()
     try:
-        return may_be(stat.S_IFDIR, path) and bool(list_folder(path, unread) or unread)
+        return may_be(stat.S_IFDIR, path) and (any(list_folder(path, unread)) or bool(unread))
     except FAILURES:
         return True
 
@@ -3516,7 +3526,11 @@ class Finder:
         self.unsearchable: list[str] = []
         self.used_from = cache(self._used_from)
         self.survey = cache(partial(survey_machine, here))  # made once, and only if it is needed
-        self.count_notes = cache(count_notes)  # one folder may be guessed for many projects
+        # One old folder may be compared with many projects' folders, and many old ones with one project's.
+        self.folders_by_name = cache(partial(folders_by_name, self))
+        self.notes_in = cache(notes_in)
+        self.inventory_of = cache(inventory_of)
+        self.lines_of = cache(lines_of)
 
     def _used_from(self, start: str) -> Place:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
@@ -3594,13 +3608,15 @@ class Finder:
 # ======================================================================================
 
 
+# After 30 days the client deletes some subfolders of each folder beside `memory`, but nothing a level deeper.
+RETIRED = ".retired"
 PAIRING_ADVICE = "run `check THIS_FOLDER THE_PROJECT`, which says how to copy the notes there"
 NO_PROJECT = new_finding(
     "no-project",
     "the directory that this folder is named after is not on this machine",
     "If its project is on another machine or in a container, it loads there: leave it. "
     f"If the project was renamed or moved, {PAIRING_ADVICE}. "
-    "If it is gone for good, rename this folder from memory to .memory.",
+    f"If it is gone for good, move this folder to {RETIRED}/memory beside it.",
 )
 
 
@@ -3757,6 +3773,7 @@ def other_profiles(settings: Settings) -> list[str]:
 SAME_NAME = "its project had a similar name"
 SAME_PARENT = "its project was nearby"
 CLUES = (None, SAME_NAME, SAME_PARENT)  # the surest first
+NEVER = float("inf")  # the time of a file that is not there
 
 
 def strays_of(finder: Finder, directory: str) -> list[Stray]:
@@ -3783,7 +3800,7 @@ def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
 
 
 def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
-    """The folders without a project that had this one's name, or lay beside it until it got its own notes."""
+    """The folders without a project that had this one's name or lay beside it, and hold something that it lacks."""
     root = locate_project(directory).root
     if same_place(root, os.path.expanduser("~")):
         return
@@ -3791,70 +3808,178 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
     parent, name = os.path.split(root)
     name_slugs = tuple(slug for slug in every_slug_of(os.sep + name) if slug.strip("-"))
     parent_slugs = tuple(slug[:MAX_SLUG] for slug in every_slug_of(os.path.join(parent, "")))
-    rename_window = cache(partial(possible_rename_times, root, own))
+    # After a rename, the old index is newer than the project itself, and older than the notes of its new folder.
+    project_began = cache(partial(time_of_oldest_file, root))
+    notes_began = cache(partial(time_of_first_own_note, finder, own))
     for orphan in finder.survey().orphans:
         if orphan.slug.endswith(name_slugs):
             clue = SAME_NAME
-        elif orphan.slug.startswith(parent_slugs) and rename_window().holds(orphan.written):
+        elif orphan.slug.startswith(parent_slugs) and project_began() < orphan.written <= notes_began():
             clue = SAME_PARENT
         else:
             continue
-        if notes := finder.count_notes(orphan.path):
-            yield Stray(orphan.path, own, root, clue, notes, orphan.written)
+        if has_more_than(finder, orphan.path, own):
+            yield Stray(orphan.path, own, root, clue, len(finder.notes_in(orphan.path)), orphan.written)
 
 
-class Period(NamedTuple):
-    start: float
-    end: float
-
-    def holds(self, moment: float) -> bool:
-        return self.start < moment <= self.end
-
-
-def possible_rename_times(root: str, own_folder: str) -> Period:
-    """From the oldest thing at a project's top level to the oldest note in its present folder."""
-    top_level = glob(os.path.join(escape(root), "*")) + glob(os.path.join(escape(root), ".*"))
-    own_notes = [os.path.join(own_folder, to_disk(name)) for name in readable_notes(own_folder)]
-    return Period(oldest_time(top_level), oldest_time(own_notes))
+def time_of(path: str) -> float:
+    try:
+        return os.lstat(path).st_mtime
+    except OSError:  # such as a lock file, which has gone since it was listed
+        return NEVER
 
 
-def oldest_time(paths: Iterable[str]) -> float:
-    times = []
-    for path in paths:
-        with suppress(OSError):  # such as a lock file, which has gone since it was listed
-            times.append(os.lstat(path).st_mtime)
-    return min(times, default=float("inf"))
+def time_of_oldest_file(directory: str) -> float:
+    paths = glob(os.path.join(escape(directory), "*")) + glob(os.path.join(escape(directory), ".*"))
+    return min(map(time_of, paths), default=NEVER)
 
 
-def readable_notes(folder: str) -> list[str]:
+def time_of_first_own_note(finder: Finder, folder: str) -> float:
+    """A note that was copied in has kept its date, which says nothing of this folder."""
+    dated = [(time_of(path_of(folder, name)), name) for name in finder.notes_in(folder)]
+    for written, name in sorted(dated):
+        if not has_a_twin(finder, folder, name):
+            return written
+    return NEVER
+
+
+def has_a_twin(finder: Finder, folder: str, note: str) -> bool:
+    """Whether another folder has this note too, by the same name and with the same text."""
+    own_identity = identity(folder)
+    top_name = note.partition("/")[0]
+    for other_identity, other in finder.folders_by_name().get(top_name, ()):
+        with suppress(*FAILURES):
+            if other_identity != own_identity and finder.lines_of(other, note) == finder.lines_of(folder, note):
+                return True
+    return False
+
+
+def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
+    """For each name, the identity and the path of every folder that has it at its top. Retired ones count too."""
+    folders = [place.path for place in finder.survey().places.values()]
+    for default in finder.default_folders:
+        folders += glob(os.path.join(escape(os.path.dirname(default)), RETIRED, "*"))
+    table = defaultdict(list)
+    for key, folder in zip(map(identity, folders), folders):
+        with suppress(OSError):
+            for name in os.listdir(folder):
+                table[from_disk(name)].append((key, folder))
+    return table
+
+
+def notes_in(folder: str) -> list[str]:
     """For a guess, a folder that cannot be listed has no notes."""
     try:
-        return list_folder(folder, set())
+        notes, _ = list_folder(folder, set())
     except FAILURES:
         return []
-
-
-def count_notes(folder: str) -> int:
-    return len(readable_notes(folder))
+    return notes
 
 
 # ======================================================================================
-# Memory that a project left behind, part 2: how far it has been copied
+# Memory that a project left behind, part 2: what one folder has and another lacks
+# ======================================================================================
+
+
+class Inventory(NamedTuple):
+    """What the copy that we print would meet in a folder, which is all but the dot-names at its top."""
+
+    files: list[str]
+    folder_links: list[str]  # it would take all that is behind these
+    broken_links: list[str]
+
+
+def path_of(folder: str, name: str) -> str:
+    return os.path.join(folder, to_disk(name))
+
+
+def inventory_of(folder: str) -> Inventory:
+    top = os.path.realpath(folder)
+    files = []
+    folder_links = []
+    broken_links = []
+    pending = [name for name in map(from_disk, os.listdir(top)) if not name.startswith(".")]
+    while pending:
+        name = pending.pop()
+        path = os.path.normpath(path_of(top, name))
+        found_type = file_type(path, follow_symlinks=True)
+        if found_type is None:
+            broken_links.append(name)
+        elif found_type == stat.S_IFREG:
+            files.append(name)
+        elif found_type == stat.S_IFDIR and os.path.realpath(path) != path:  # `islink` misses a Windows junction
+            folder_links.append(name)
+        elif found_type == stat.S_IFDIR:
+            pending += [f"{name}/{from_disk(inner)}" for inner in os.listdir(path)]
+    return Inventory(sorted(files), sorted(folder_links), sorted(broken_links))
+
+
+def lines_of(folder: str, name: str) -> list[str] | None:
+    """A Markdown file's lines, less the blank ones and those that we write. None if there is no such file."""
+    data = read_file(path_of(folder, name))
+    if data is None:
+        return None
+    lines = without_our_lines(exact_text(data)).split("\n")
+    if name == ARCHIVE and is_ours(data):
+        lines = [line.text for line in label_lines(Folder(Place(folder), "bytes")) if line.label == "theirs"]
+    return [line.rstrip() for line in lines if line.strip()]
+
+
+def missing_files(finder: Finder, old: str, new: str) -> Iterator[str]:
+    for name in finder.inventory_of(old).files:
+        if name in (INDEX, ARCHIVE) and not finder.lines_of(old, name):  # it holds nothing of the user's
+            continue
+        if not holds_any(new, to_disk(name)):
+            yield name
+
+
+def differing_files(finder: Finder, old: str, new: str) -> Iterator[str]:
+    for name in finder.inventory_of(old).files:
+        if holds_any(new, to_disk(name)) and not is_merged(finder, old, new, name):
+            yield name
+
+
+def is_merged(finder: Finder, old: str, new: str, name: str) -> bool:
+    """Whether the new file has the old one's bytes or, in Markdown, its lines in their order. In doubt it has not."""
+    from filecmp import cmp
+
+    try:
+        if not is_markdown(name):
+            return cmp(path_of(old, name), path_of(new, name), shallow=False)
+        remaining = iter(finder.lines_of(new, name) or ())  # each search goes on from where the last one ended
+        return all(line in remaining for line in finder.lines_of(old, name) or ())
+    except FAILURES:
+        return False
+
+
+def has_more_than(finder: Finder, old: str, new: str) -> bool:
+    """Whether there is anything left to copy or to merge. In doubt there is."""
+    try:
+        return any(missing_files(finder, old, new)) or any(differing_files(finder, old, new))
+    except FAILURES:
+        return True
+
+
+# ======================================================================================
+# Memory that a project left behind, part 3: the steps that are still open
 # ======================================================================================
 
 
 MAX_LINKS = 32  # to follow in one chain, which may be a loop
+MOST_SAMPLES = 3
+BULLET_OR_LINK = r"^[-*+] +|\[(?P<text>[^][]*)\]\([^()]*\)"  # of which a sample keeps only the link's text
 
 # We cannot know that no container, worktree or synced machine uses a folder. So its notes are copied and never
 # moved, and only the last step, which is the person's to judge, takes the old folder out of use.
 
+Links = dict[str, list[tuple[str, str]]]  # for a directory, each symlink into it, after the memory folder that has it
+
 
 class Retirement(NamedTuple):
-    """The name that would take a folder out of use, and what on this machine speaks against that."""
+    """The move that would take a folder out of use, and a symlink that this would break."""
 
     path: str
     new_path: str
-    used_by: str | None
     linked_from: str | None
 
 
@@ -3862,82 +3987,82 @@ class Handover(NamedTuple):
     """What is left to do before a stray's notes are all in its destination."""
 
     stray: Stray
-    missing: list[str]  # the files that the destination lacks
-    differing: list[str]  # those of one name, where the new one does not hold the old one's lines in order
-    retirement: Retirement | None  # once nothing is missing, and only for a folder that the client made
+    used_by: str | None  # the project here that loads the old folder
+    samples: list[str]  # of what the old folder says, by which to see a wrong pairing
+    inventory: Inventory
+    missing: list[str]  # the files that the destination lacks,
+    missing_notes: int  # and how many of them are notes
+    differing: list[str]
+    may_fall_short: bool  # some kinds of `cp -n` skip a subfolder that the destination has already
+    retirement: Retirement | None  # once nothing is missing, and only for an unused folder that the client made
 
 
-def handover_of(finder: Finder, stray: Stray) -> Handover:
+def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
     if lies_in(os.path.realpath(stray.destination), os.path.realpath(stray.path)):
         raise ReachError(f"it cannot be copied to {stray.destination}, which lies inside it; set {MOVED} elsewhere")
     old = Folder(Place(stray.path), "bytes")
     if old.unread:
         raise ReachError("not all of it can be read, so it cannot be copied; run again once it can be")
 
-    # What the copy takes: each note, and all else at the top that is not hidden. Our archive can be made again.
-    at_top = [from_disk(os.path.basename(path)) for path in glob(os.path.join(escape(stray.path), "*"))]
-    names = sorted(name for name in {*at_top, *old.notes} if os.path.exists(old.path(name)))
-    added_to_archive = text_to_carry(label_lines(old)).encode("utf-8", "surrogateescape")
-    if is_ours(old.archive) and not added_to_archive:
-        names = [name for name in names if name != ARCHIVE]
-    if missing := [name for name in names if not holds_any(stray.destination, to_disk(name))]:
-        return Handover(stray, missing, [], None)
-
-    differing = []
-    for name in filter(is_markdown, names):
-        old_text = text_in(old.path(name))
-        if name == ARCHIVE and is_ours(old.archive):
-            old_text = decode(added_to_archive)
-        if not holds_lines(text_in(os.path.join(stray.destination, to_disk(name))), old_text):
-            differing.append(name)
-    retirement = None
-    if is_under_projects(stray.path):
-        retirement = retirement_of(finder, stray.path, stray.destination)
-    return Handover(stray, [], differing, retirement)
-
-
-def text_in(path: str) -> str:
-    """Less our pointer. What cannot be read has no text."""
-    try:
-        return without_our_lines(decode(read_file(path) or b""))
-    except FAILURES:
-        return ""
-
-
-def holds_lines(text: str, other: str) -> bool:
-    """Whether a text has each line of another that is not blank, in the same order."""
-    remaining = map(str.rstrip, text.splitlines())  # each search goes on from where the last one ended
-    return all(line.rstrip() in remaining for line in other.splitlines() if line.strip())
-
-
-def retirement_of(finder: Finder, folder: str, *destinations: str) -> Retirement:
-    parent = os.path.dirname(folder)
-    name = ".memory"
-    number = 1
-    while holds_any(parent, name):
-        number += 1
-        name = f".memory-{number}"
     used_by = None
-    if user := finder.survey().in_use.get(identity(folder)):
+    if user := finder.survey().in_use.get(identity(stray.path)):
         used_by = user.project or "every project"
-    return Retirement(folder, os.path.join(parent, name), used_by, link_into(finder, folder, destinations))
+    missing = list(missing_files(finder, stray.path, stray.destination))
+    top_names = {to_disk(name.partition("/")[0]) for name in missing}
+    retirement = None
+    if is_under_projects(stray.path) and not missing and not used_by:
+        retirement = retirement_of(stray.path, links)
+    return Handover(
+        stray=stray,
+        used_by=used_by,
+        samples=samples_of(old),
+        inventory=finder.inventory_of(stray.path),
+        missing=missing,
+        missing_notes=sum(name in old.notes for name in missing),
+        differing=list(differing_files(finder, stray.path, stray.destination)),
+        may_fall_short=holds_any(stray.destination, *top_names),
+        retirement=retirement,
+    )
 
 
-def link_into(finder: Finder, folder: str, destinations: Iterable[str]) -> str | None:
-    """Another memory folder, or a file in one, that is a symlink into this folder."""
-    others = {*destinations, *finder.default_folders, *map(os.fspath, finder.survey().places.values())}
+def samples_of(folder: Folder) -> list[str]:
+    """A few descriptions, else index lines. Standing rules come last, as they read alike in any project."""
+    names = sorted(folder.notes, key=lambda name: is_standing_rule(name, folder.notes[name]))
+    samples = [folder.descriptions[name] for name in names]
+    for line in users_lines(folder.load, *BODY):
+        if not starts_like(line.text, HEADING, RULE):
+            words = re.sub(BULLET_OR_LINK, r"\g<text>", line.text[:MAX_PATH].strip())
+            samples.append(first_readable([words]))
+    return [sample for sample in dict.fromkeys(samples) if sample != NO_DESCRIPTION][:MOST_SAMPLES]
+
+
+def retirement_of(folder: str, links: Links) -> Retirement:
+    parent = os.path.dirname(folder)
+    retired = os.path.join(parent, RETIRED)
+    name = "memory"
+    number = 1
+    while holds_any(retired, name):
+        number += 1
+        name = f"memory-{number}"
+    into_it = links.get(os.path.realpath(folder), [])
+    from_outside = (link for holder, link in into_it if not same_place(os.path.dirname(holder), parent))
+    return Retirement(folder, os.path.join(retired, name), next(from_outside, None))
+
+
+def links_in_memory(finder: Finder, destinations: Iterable[str]) -> Links:
+    """Each memory folder, and each file in one, that is a symlink, under every directory that it leads into."""
+    folders = {*destinations, *finder.default_folders, *map(os.fspath, finder.survey().places.values())}
     for profile in other_profiles(finder.settings):
-        others.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
-    for other in sorted(others):
-        if same_place(os.path.dirname(other), os.path.dirname(folder)):
-            continue
-        paths = [other]
-        for directory, subdirectories, files in os.walk(other):
+        folders.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
+    links: Links = defaultdict(list)
+    for folder in sorted(folders):
+        paths = [folder]
+        for directory, subdirectories, files in os.walk(folder):
             paths += [os.path.join(directory, name) for name in subdirectories + files]
         for link in filter(os.path.islink, paths):
-            if any(lies_in(target, os.path.realpath(folder)) for target in targets_of(link)):
-                return link
-    return None
+            for directory in {above for target in targets_of(link) for above in upwards(target)}:
+                links[directory].append((folder, link))
+    return links
 
 
 def targets_of(link: str) -> Iterator[str]:
@@ -4127,8 +4252,8 @@ def require_folder(path: str, may_lack_index: bool) -> None:
         target = os.readlink(link)
         raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
     found_type = file_type(path, follow_symlinks=True)
-    if found_type is None and is_under_projects(path) and holds_any(os.path.dirname(path), ".memory"):
-        raise ReachError("this folder has been retired: it is now called .memory, and nothing is left to do")
+    if found_type is None and is_under_projects(path) and holds_any(os.path.dirname(path), f"{RETIRED}/memory"):
+        raise ReachError(f"this folder has been retired: it is now in {os.path.join(os.path.dirname(path), RETIRED)}")
     if found_type is None:
         raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
     if found_type != stat.S_IFDIR:
@@ -4524,6 +4649,9 @@ class Run(NamedTuple):
     def unread(self) -> list[Problem]:
         return [problem for report in self.reports for problem in report.unread]
 
+    def has_report_on(self, path: str) -> bool:
+        return any(report.path == path for report in self.reports)
+
 
 def problem_text(problem: Problem) -> str:
     """The message, after its path unless it starts with that."""
@@ -4649,9 +4777,15 @@ class Screen:
             return names
         return [*names[: self.show], more_text(len(names) - self.show)]
 
-    def step(self, advice: str, *commands: str) -> None:
+    def listed(self, names: Sequence[str]) -> str:
+        """The end of a sentence that has counted these, capped by --show."""
+        if not self.show:
+            return ""
+        return ": " + ", ".join(self.capped(names))
+
+    def step(self, advice: str, *commands: str, lead: str = "") -> None:
         """What to type or paste is never wrapped."""
-        self.prose(advice)
+        self.prose(advice, lead=lead)
         for command in commands:
             self.line(f"  {command}")
 
@@ -4838,20 +4972,22 @@ def archive_command(options: Options, run: Run, folders: Iterable[str], *flags: 
 
 
 def copy_command(old: str, new: str) -> str:
-    """It overwrites nothing, follows links and leaves dot-files, so it is safe even if it is run late or twice."""
+    """It takes the files of an Inventory and overwrites nothing, so it is safe even if it is run late or twice."""
     if sys.platform == "win32":  # cmd and PowerShell share no such command
         return python_command(
-            f"import os, shutil; shutil.copytree({python_literal(old)}, {python_literal(new)}, dirs_exist_ok=True, "
-            "ignore=shutil.ignore_patterns('.*'), "
-            "copy_function=lambda old, new: os.path.lexists(new) or shutil.copystat(old, shutil.copyfile(old, new)))"
+            f"import os, shutil; top = {python_literal(old)}; "
+            f"shutil.copytree(top, {python_literal(new)}, dirs_exist_ok=True, "
+            "ignore=lambda at, names: [name for name in names if at == top and name[0] == '.'], "
+            "copy_function=lambda old, new: os.path.lexists(new) or not os.path.isfile(old) "
+            "or shutil.copystat(old, shutil.copyfile(old, new)))"
         )
     return f"mkdir -p {quoted(new)} && cp -RLnp {quoted(old)}/* {quoted(new)}"
 
 
-def rename_command(old: str, new: str) -> str:
+def move_command(old: str, new: str) -> str:
     if sys.platform == "win32":
-        return python_command(f"import os; os.rename({python_literal(old)}, {python_literal(new)})")
-    return f"mv {quoted(old)} {quoted(new)}"
+        return python_command(f"import os; os.renames({python_literal(old)}, {python_literal(new)})")
+    return f"mkdir -p {quoted(os.path.dirname(new))} && mv {quoted(old)} {quoted(new)}"
 
 
 def python_literal(path: str) -> str:
@@ -4889,9 +5025,9 @@ def edit_request(options: Options, folder: str, argument: str) -> str:
 
 def merge_request(options: Options, stray: Stray, argument: str) -> str:
     return (
-        f"I copied the notes of {quoted_in_prose(stray.path)} into {quoted_in_prose(stray.destination)}, "
-        "except files of the same name. Merge each of those that differs into the second folder, "
-        f"{INDEX} included, and change nothing in the first. Delete no fact. {check_until_clean(options, argument)} "
+        f"Bring the notes of {quoted_in_prose(stray.path)} into {quoted_in_prose(stray.destination)}, and change "
+        "nothing in the first folder. Copy each file that the second still lacks, unchanged. Merge each file of the "
+        f"same name that differs, {INDEX} included. Delete no fact. {check_until_clean(options, argument)} "
         "Keep the standing rules (what to always or never do) in the index, in words."
     )
 
@@ -5194,9 +5330,21 @@ def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
 # ======================================================================================
 
 
+USED_ELSEWHERE = "another machine or a container uses the old folder"
+SHARING_ADVICE = (
+    f'If another machine or project uses the old folder, you can share it instead: set "{MOVED}" to it in '
+    "this project's .claude/settings.local.json, and run `check` in the project."
+)
+
+Step = tuple[str, ...]  # the advice, and then anything to type or paste
+
+
 def guess_text(guess: Stray) -> str:
+    contents = "only an index"
+    if guess.notes:
+        contents = counted(guess.notes, "note")
     day = time.strftime("%Y-%m-%d", time.localtime(max(guess.written, 0)))
-    return f"{counted(guess.notes, 'note')}, last written {day}; {guess.guessed_from}"
+    return f"{contents}, last written {day}; {guess.guessed_from}"
 
 
 def pairing_command(options: Options, stray: Stray) -> str:
@@ -5222,42 +5370,92 @@ def print_guesses(out: Screen, options: Options, run: Run) -> None:
         out.prose(f"Folders that may have been left behind: {len(guesses) - out.show} more (--show N)")
 
 
-def print_handover(out: Screen, options: Options, run: Run, handover: Handover) -> None:
-    """The steps that are still open: the copy or, once that is done, the merge and the retirement."""
-    stray = handover.stray
-    if not run.pair and stray.path not in run.arguments:  # or else its own report is above
-        out.prose(f"Nothing loads the notes in {stray.path}.", "red")
-    if handover.missing:
-        what = "what is missing"
-        if notes := [name for name in handover.missing if is_markdown(name) and name not in (INDEX, ARCHIVE)]:
-            what = f"the {counted(len(notes), 'missing note')}"
-        target = with_tilde(stray.project or stray.destination)
-        advice = f"To copy {what} to {target} (this overwrites nothing), run this, and then the same check again:"
-        out.step(advice, copy_command(stray.path, stray.destination))
+def print_handovers(out: Screen, options: Options, run: Run) -> None:
+    for handover in run.handovers:
+        is_plain_which = len(run.handovers) == 1 and run.has_report_on(handover.stray.path)
+        if not is_plain_which:
+            out.prose(f"Nothing loads the notes in {handover.stray.path}.", "red")
+        if handover.missing or handover.differing:
+            print_whose_notes(out, handover)
+            for number, step in enumerate(open_steps(out, options, run, handover), 1):
+                out.step(*step, lead=f"{number}. ")
+        else:
+            out.prose("The notes are copied, and there is nothing to merge.")
+            if handover.used_by:
+                out.prose(f"The old folder stays where it is, as {handover.used_by} uses it.")
+            elif handover.retirement:
+                out.step(*retire_step(out, handover.retirement, f"Unless {USED_ELSEWHERE}, retire it:"))
+        if handover is not run.handovers[-1]:
+            out.line()
+    if any(handover.missing or handover.differing for handover in run.handovers):
+        out.prose(SHARING_ADVICE)
+
+
+def print_whose_notes(out: Screen, handover: Handover) -> None:
+    """A copy cannot be taken back, so a wrong pairing must be seen before it."""
+    if handover.used_by:
+        out.prose(f"Take care: {handover.used_by} uses the old folder, so these may be another project's notes.", "red")
+    if samples := handover.samples[: out.show]:
+        out.prose("The old folder has notes such as these. Go on only if they are this project's:")
+        for sample in samples:
+            out.line(out.clipped(f"  {sample}", out.width))
+    else:
+        out.prose("Go on only if the old folder's notes are this project's.")
+    out.line()
+
+
+def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> Iterator[Step]:
+    """All at once, as a person who stopped after the copy would never learn of the merge."""
+    check_again = ("Run this check again, to see what is left.",)
+    if links := handover.inventory.folder_links:  # the agent might follow them too, so there is no request either
+        fact = counted(len(links), "link in the old folder leads", "links in the old folder lead")
+        yield (
+            f"{fact} to a folder{out.listed(links)}. A copy would take all that is behind such a link, so it has to "
+            "go first: move the link itself out of the old folder, and leave what it leads to alone.",
+        )
+        yield check_again
         return
-    opening = "Unless"
-    if handover.differing:
-        files = counted(len(handover.differing), "file differs", "files differ")
-        out.prose(f"The notes are copied, but {files} in the two folders: {', '.join(out.capped(handover.differing))}.")
-        request = merge_request(options, stray, run.arguments[stray.destination])
-        out.step("If you have not merged them yet, paste this into Claude Code:", request)
-        opening = "After that, unless"
-    else:
-        out.prose("The notes are copied, and there is nothing to merge.")
+    if handover.missing:
+        yield copy_advice(handover), copy_command(handover.stray.path, handover.stray.destination)
+    if handover.differing or handover.may_fall_short:
+        request = merge_request(options, handover.stray, run.arguments[handover.stray.destination])
+        yield merge_advice(out, handover), request
     if handover.retirement:
-        advice = f"{opening} another machine or a container uses the old folder, retire it (this only renames it):"
-        print_retirement(out, handover.retirement, advice)
-
-
-def print_retirement(out: Screen, retirement: Retirement, advice: str) -> None:
-    if retirement.used_by:
-        out.prose(f"The old folder stays where it is, as {retirement.used_by} uses it.")
-    elif link := retirement.linked_from:
-        if not out.show:
-            link = f"something in {os.path.dirname(link)}"
-        out.prose(f"Do not rename the old folder yet: {link} links into it. Point that at a copy, and check again.")
+        yield retire_step(out, handover.retirement, f"After the merge, unless {USED_ELSEWHERE}, retire it:")
     else:
-        out.step(advice, rename_command(retirement.path, retirement.new_path))
+        yield check_again
+
+
+def copy_advice(handover: Handover) -> str:
+    what = counted(len(handover.missing), "missing file")
+    if handover.missing_notes:
+        what = counted(handover.missing_notes, "missing note")
+        others = len(handover.missing) - handover.missing_notes - handover.missing.count(INDEX)
+        if others:
+            what += f" and {counted(others, 'other file')}"
+    advice = f"Copy the {what}. This overwrites nothing, and may say so"
+    if broken := len(handover.inventory.broken_links):
+        advice += f". It may also complain of {counted(broken, 'broken link')}, and still copies the rest"
+    return f"{advice}:"
+
+
+def merge_advice(out: Screen, handover: Handover) -> str:
+    if not handover.differing:
+        return "Some kinds of cp skip a subfolder that both folders have. If yours does, paste this into Claude Code:"
+    files = counted(len(handover.differing), "file differs", "files differ")
+    return (
+        f"{files} in the two folders{out.listed(handover.differing)}. "
+        "If your agent has not merged them yet, paste this into Claude Code:"
+    )
+
+
+def retire_step(out: Screen, retirement: Retirement, advice: str) -> Step:
+    link = retirement.linked_from
+    if link is None:
+        return advice, move_command(retirement.path, retirement.new_path)
+    if not out.show:
+        link = f"something in {os.path.dirname(link)}"
+    return (f"Do not retire the old folder yet: {link} links into it. Point that at a copy, and check again.",)
 
 
 # ======================================================================================
@@ -5290,7 +5488,7 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
     (audit,) = run.audits
     offer_archive(out, options, run)
     if run.retirement:
-        print_retirement(out, run.retirement, "Only if its project is gone for good, this renames it:")
+        out.step(*retire_step(out, run.retirement, "Only if its project is gone for good, retire it:"))
     if needs_an_edit(audit):
         request = edit_request(options, audit.path, run.arguments[audit.path])
         out.step("To have your agent edit the index, paste this into Claude Code:", request)
@@ -5381,8 +5579,7 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
         print_drifts(out, run.drifts)
 
     print_guesses(out, options, run)
-    for handover in run.handovers:
-        print_handover(out, options, run, handover)
+    print_handovers(out, options, run)
     if run.pair:  # its steps come first, and may end the other troubles
         return
     if is_several or (options.all and run.strays):
@@ -5748,7 +5945,7 @@ def in_one_line(reports: Sequence[Report], items: Sequence[News]) -> News:
 
 def news_of_strays(options: Options, run: Run) -> Iterator[News]:
     """For the person alone, who must judge them. One that has a report of its own is told of there."""
-    strays = [stray for stray in run.strays if stray.guessed_from or stray.path not in run.arguments]
+    strays = [stray for stray in run.strays if stray.guessed_from or not run.has_report_on(stray.path)]
     for stray in strays[:MOST_STRAYS]:
         fact = f"Nothing loads the notes in {stray.path}."
         if stray.guessed_from:
@@ -6088,20 +6285,23 @@ def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Proble
 
 def with_steps(finder: Finder, run: Run) -> Run:
     """Add how far each sure stray has been copied or, for one folder without a project, how to retire it."""
+    if len(run.audits) == 1 and NO_PROJECT in run.audits[0].findings and not run.strays:
+        return run._replace(retirement=retirement_of(run.audits[0].path, links_in_memory(finder, ())))
+    sure = [stray for stray in run.strays if not stray.guessed_from]
+    if not sure:
+        return run
+
+    destinations = {stray.destination: Place(stray.destination, stray.project) for stray in sure}
+    arguments = {path: argument_for(finder, place) for path, place in destinations.items()}
+    links = links_in_memory(finder, destinations)
     handovers = []
     failures = []
-    arguments = dict(run.arguments)
-    for stray in run.strays:
-        if not stray.guessed_from:
-            arguments[stray.destination] = argument_for(finder, Place(stray.destination, stray.project))
-            try:
-                handovers.append(handover_of(finder, stray))
-            except FAILURES as failure:
-                failures.append(failure_report(stray.path, failure))
-    retirement = None
-    if len(run.audits) == 1 and NO_PROJECT in run.audits[0].findings and not run.strays:
-        retirement = retirement_of(finder, run.audits[0].path)
-    return run._replace(reports=run.reports + failures, arguments=arguments, handovers=handovers, retirement=retirement)
+    for stray in sure:
+        try:
+            handovers.append(handover_of(finder, stray, links))
+        except FAILURES as failure:
+            failures.append(failure_report(stray.path, failure))
+    return run._replace(reports=run.reports + failures, arguments=run.arguments | arguments, handovers=handovers)
 
 
 def visit_all(options: Options) -> Run:

@@ -2944,7 +2944,7 @@ class TheCurrentProject(FolderCase):
         self.assert_refused("no MEMORY.md here", "check", copy)
         odd = write(self.home / INDEX, HEALTHY)
         self.assertEqual(self.audit(odd)["path"], str(odd))
-        write(self.home / ".memory", {})
+        write(self.home / ".retired/memory", {})
         for missing in self.home / "typo", self.memory_of("typo"):
             self.assert_refused("no such folder", "check", missing)
 
@@ -3389,7 +3389,7 @@ class StrayCase(FolderCase):
         return re.findall(r"(?m)^  (.*(?:\bcp |copytree).*)", self.cli("check", *args).out)
 
     def retirements(self, *args):
-        return re.findall(r"(?m)^  (mv .*|.*os\.rename.*)", self.cli("check", *args).out)
+        return re.findall(r"(?m)^  (.*(?: && mv |os\.renames).*)", self.cli("check", *args).out)
 
     def hook_in(self, project, *args):
         return self.hook(*args or ["check"], stdin=json.dumps({"cwd": str(project)}))
@@ -3420,7 +3420,7 @@ class Guesses(StrayCase):
         for gone in "work/gone", "work/foobar":
             write(self.memory_of(self.home / gone), self.OLD)
         write(self.memory_of(self.home / "code/empty"), {})
-        write(self.memory_of(self.home / "code/index-alone"), {INDEX: "# Memory"})
+        write(self.memory_of(self.home / "code/empty-index"), {INDEX: "\n"})
         same_name = write(self.memory_of(self.home / "old/bar"), {"without-an-index.md": ""})
         self.assertEqual(self.guesses(project), [same_name, sibling])
 
@@ -3437,6 +3437,69 @@ class Guesses(StrayCase):
         os.utime(write(self.home / "code/fresh", {"old.py": ""}) / "old.py", (0, 0))
         self.assertEqual(self.guesses(self.home / "code/fresh"), [old])
 
+    def test_a_folder_that_has_only_an_index_is_guessed(self):
+        for before, after in ("code/shop", "code/store"), ("a/blog", "b/blog"):
+            project, old = self.left_behind(before, after)
+            (old / "rule.md").unlink()
+            self.assertEqual(self.guesses(project), [old])
+            self.assertIn("only an index, last written", self.cli("check", project).out)
+
+    def test_a_copy_without_the_merge_does_not_end_the_guess(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        os.utime(old / "rule.md", (0, 10**8))
+        memory = write(self.memory_of(project), {INDEX: "- [own](own.md)\n- rule.md\n", "own.md": ""})
+        self.shell(*self.copies(old, project))
+        self.assertEqual((memory / "rule.md").stat().st_mtime, 10**8)
+        self.assertEqual(self.guesses(project), [old])
+        self.assertNotIn("Nothing is wrong", self.cli("check", project).out)
+        append(memory / INDEX, self.OLD[INDEX])
+        self.assertEqual(self.guesses(project), [])
+
+    def test_notes_copied_from_a_wrong_folder_do_not_end_the_guess_of_the_right_one(self):
+        for kind in "gone", "retired", "alive":
+            with self.subTest(kind):
+                project, right = self.left_behind(f"{kind}/shop", f"{kind}/store")
+                wrong = write(self.memory_of(self.home / kind / "blog"), {INDEX: "post.md", "sub/post.md": kind})
+                os.utime(wrong / "sub/post.md", (0, 10**8))
+                if kind == "alive":
+                    write(self.home / kind / "blog", {})
+                self.shell(*self.copies(wrong, project))
+                if kind == "retired":
+                    self.shell(*self.retirements(wrong, project))
+                self.assertEqual(self.guesses(project), [right])
+
+    @posix_only
+    def test_a_second_path_to_the_projects_own_folder_makes_no_note_a_copy(self):
+        project, _ = self.left_behind("code/shop", "code/store")
+        own = write(self.memory_of(project), self.NEW)
+        os.utime(own / "rule.md", (0, 0))
+        (write(own.parent / ".retired", {}) / "memory").symlink_to(own)
+        self.assertEqual(self.guesses(project), [])
+
+    def test_a_guess_lasts_while_its_folder_has_something_more(self):
+        for more, is_guessed in [
+            ({}, False),
+            ({INDEX: f"{POINTER}\r\n{self.OLD[INDEX]}", ARCHIVE: HEADER, ".hidden.md": ""}, False),
+            ({INDEX: self.OLD[INDEX] + "- one more rule\n"}, True),
+            ({ARCHIVE: HEADER + "a remark\n"}, True),
+            ({"sub/prices.csv": ""}, True),
+        ]:
+            with self.subTest(more):
+                name = f"shop{next(self.numbers)}"
+                project, twin = self.left_behind(f"laptop/{name}", f"code/{name}/{name}")
+                write(self.memory_of(project), self.OLD)
+                write(twin, more)
+                self.assertEqual(self.guesses(project) == [twin], is_guessed)
+                self.assertEqual("Nothing is wrong" in self.cli("check", project).out, not is_guessed)
+
+    def test_the_guess_the_row_and_the_step_count_the_same_notes(self):
+        project, old = self.left_behind("code/shop", "work/shop")
+        write(old, empty_notes("rule.sync-conflict-1.md", "MEMORY 2.md"))
+        self.assertIn("1 note, last written", self.cli("check", project).out)
+        told = self.cli("check", old, project).out
+        self.assertRegex(told, "shop +1 note +no project")
+        self.assertIn("Copy the 1 missing note and 2 other files.", told)
+
     def test_the_home_directory_gets_none(self):
         self.left_behind("foo", "bar")
         write(self.memory_of(self.root / "old/home"), self.OLD)
@@ -3444,7 +3507,7 @@ class Guesses(StrayCase):
 
     def test_what_cannot_be_read_stops_no_guess(self):
         project, old = self.left_behind("code/foo", "code/bar")
-        write(self.memory_of(self.home / "code/deep"), {INDEX: "", "d/d/a.md": ""})
+        deep = write(self.memory_of(self.home / "code/deep"), {INDEX: "", "d/d/a.md": ""})
         real = os.lstat
 
         def lstat(path):
@@ -3453,7 +3516,12 @@ class Guesses(StrayCase):
             return real(path)
 
         with mock.patch("os.lstat", lstat), mock.patch.object(memory_reach, "MAX_DEPTH", 1):
-            self.assertEqual(self.guesses(write(project, {"index.lock": ""})), [old])
+            self.assertEqual(self.guesses(write(project, {"index.lock": ""})), [deep, old])
+        shutil.rmtree(deep)
+        write(self.memory_of(project), self.OLD)
+        for name in INDEX, "rule.md":
+            with unreadable(os.path.join(old.parent.name, "memory", name)):
+                self.assertEqual(self.guesses(project), [old])
 
     def test_no_more_is_claimed_of_a_name_than_a_slug_shows(self):
         write(self.memory_of(self.home / "old/設計"), self.OLD)
@@ -3587,12 +3655,18 @@ class Guesses(StrayCase):
 class Advice(StrayCase):
     """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
 
+    def requests(self, *args):
+        found = re.findall(r'Bring the notes of "(.*)" into "(.*)", and change', self.cli("check", *args).out)
+        return [(Path(old), Path(new)) for old, new in found]
+
     def merge_as_requested(self, *args):
         """What an agent makes of each request, at its plainest."""
-        for old, new in re.findall(r'I copied the notes of "(.*)" into "(.*)", except', self.cli("check", *args).out):
-            for name, data in users_files(Path(old)).items():
-                if not name.startswith(".") and name != ARCHIVE and data != Path(new, name).read_bytes():
-                    append(Path(new, name), re.sub(rb"\[(\w+)\]\((rule|n)\.md\)", rb"\1", data))
+        for old, new in self.requests(*args):
+            for name, data in users_files(old).items():
+                if not (new / name).exists():
+                    write(new, {name: data})
+                elif not name.startswith(".") and name != ARCHIVE and data != (new / name).read_bytes():
+                    append(new / name, re.sub(rb"\[(\w+)\]\((rule|n)\.md\)", rb"\1", data))
 
     def follow(self, *args):
         for command in self.copies(*args):
@@ -3613,7 +3687,7 @@ class Advice(StrayCase):
     def test_a_renamed_project_gets_a_copy_and_the_old_folder_is_retired_last(self):
         for number, name in enumerate(["bar", "it's $HOME `x` %PATH% & 設計", "-n"]):
             project, old = self.left_behind(f"code{number}/foo", f"code{number}/{name}")
-            write(old, {"sub/deep.md": "", ".retired/a.md": ""})
+            write(old, {"sub/deep.md": "", "sub/.inner": "", ".retired/a.md": ""})
             before = contents(old)
             told = self.cli("check", old, project, code=1)  # for the buried note
             self.assertEqual((told.err, self.retirements(old, project)), ("", []))
@@ -3621,12 +3695,13 @@ class Advice(StrayCase):
             write(self.memory_of(project), {".DS_Store": ""})
             self.assertEqual(self.shell(command), 0)
             self.shell(command)
-            self.assertEqual(set(contents(self.memory_of(project))), {INDEX, "rule.md", "sub/deep.md", ".DS_Store"})
+            copied = set(contents(self.memory_of(project)))
+            self.assertEqual(copied, {INDEX, "rule.md", "sub/deep.md", "sub/.inner", ".DS_Store"})
             self.assertEqual((self.memory_of(project) / INDEX).stat().st_mtime, 10**9)
             self.assertEqual(contents(old), before)
             self.assertNotIn("differ", self.cli("check", old, project).out)
             self.follow(old, project)
-            self.assertEqual(contents(old.with_name(".memory")), before)
+            self.assertEqual(contents(old.parent / ".retired/memory"), before)
             self.assertIn("has been retired", self.cli("check", old, project).err)
         self.assert_all_is_well("NEVER charge")
 
@@ -3641,7 +3716,7 @@ class Advice(StrayCase):
         before = contents(memory)
         self.shell(command)
         self.assertEqual(contents(memory), {**before, "a.md": b"rule.md"})
-        self.assertRegex(self.cli("check", old, project).out, "differ.*: MEMORY.md, rule.md.\n")
+        self.assertRegex(self.cli("check", old, project).out, r"2 files differ.*: MEMORY.md, rule.md\. ")
         self.assertNotIn("rule.md", self.cli("check", old, project, "--show", 0).out)
         self.follow(old, project)
         self.assert_all_is_well("NEVER charge", "an old rule", "a new rule")
@@ -3742,12 +3817,101 @@ class Advice(StrayCase):
             ("a.md", "one\n\ntwo\n", {"a.md": "one\ntwo\n"}, False),
             ("a.md", "one\n", {"a.md/inner.txt": ""}, True),
             (ARCHIVE, "mine\n", {ARCHIVE: "another\n"}, True),
+            ("a.md", b"caf\xe9\n", {"a.md": b"caf\xe8\n"}, True),
+            ("prices.csv", "tea,1\n", {"prices.csv": "tea,1\n"}, False),
+            ("prices.csv", "tea,1\n", {"prices.csv": "tea,2\n"}, True),
+            ("sub/.prices", "tea,1\n", {"sub/.prices": "tea,1\nrum,2\n"}, True),
+            ("sub/a.sync-conflict-1.md", "one\n", {"sub/a.sync-conflict-1.md": "two\n"}, True),
         ]:
             project, old = self.left_behind(f"code/p{next(self.numbers)}", f"work/p{next(self.numbers)}")
             write(self.memory_of(project), {**self.OLD, **new_files})
             self.assertEqual(
                 f"folders: {name}" in self.cli("check", write(old, {name: old_text}), project).out, differs
             )
+
+    def test_all_open_steps_come_at_once_after_a_look_at_the_old_folder(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        descriptions = {"feedback_a.md": "Be brief", "b.md": "Invoices go\x1b[2J by year", "c.md": "600 calls a minute"}
+        write(old, {name: f"---\ndescription: {text}\n---\n" for name, text in descriptions.items()})
+        write(self.memory_of(project), {INDEX: "- its own\n"})
+        told = self.cli("check", old, project).out.partition("The old folder has notes such as these")[2]
+        self.assertEqual(
+            told.splitlines()[1:5], ["  Invoices go [2J by year", "  600 calls a minute", "  an old rule", ""]
+        )
+        lines = [
+            "1. Copy the 4 missing notes",
+            "  ",
+            "2. 1 file differs",
+            "  Bring the notes",
+            "3. Run this check again",
+        ]
+        self.assertRegex(told, ".*\n".join([*lines, '.*share it instead: set "autoMemoryDirectory"', r"\Z"]))
+        self.assertNotRegex(self.cli("check", old, project, "--show", 0).out, r"Invoices|calls|rule\b|NEVER|brief")
+
+    def test_an_old_folder_without_notes_is_shown_by_its_index(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        (old / "rule.md").unlink()
+        write(old, {INDEX: f"# Memory\n{POINTER}\n---\n- [Tax](gone.md): due in May\n* never on Fridays\n"})
+        for files in {}, {INDEX: "- its own\n"}:
+            write(self.memory_of(project), files)
+            self.assertIn(":\n  Tax: due in May\n  never on Fridays\n\n1. ", self.cli("check", old, project).out)
+
+    def test_a_folder_that_another_project_uses_is_said_to_be_so_before_any_step(self):
+        blog, memory = self.project("blog")
+        for show in 10, 0:
+            told = self.cli("check", memory, write(self.home / "api", {}), "--show", show).out
+            self.assertRegex(told, f"\n\nTake care: {re.escape(str(blog))} uses the old folder(?s:.*)\n1\\. Copy")
+
+    def test_the_request_finishes_a_copy_that_skips_a_subfolder_which_both_have(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        write(old, {"sub/prices.csv": "tea,1\n"})
+        memory = write(self.memory_of(project), self.OLD)
+        self.assertEqual((len(self.copies(old, project)), self.requests(old, project)), (1, []))
+        write(memory, {"sub/other.txt": ""})
+        self.assertEqual((len(self.copies(old, project)), self.retirements(old, project)), (1, []))
+        self.merge_as_requested(old, project)
+        self.assertIn("nothing to merge", self.cli("check", old, project).out)
+
+    @posix_only
+    def test_nothing_is_copied_through_a_link_to_a_folder(self):
+        repository = write(self.root / "repository", {".env": "secret"})
+        for number, name in enumerate(["private", "sub/private", "sub/.deep/.private"]):
+            project, old = self.left_behind(f"code/p{number}", f"work/p{number}")
+            write(self.memory_of(project), self.NEW)
+            write((old / name).parent, {"a.md": ""})
+            (old / name).symlink_to(repository)
+            (old / ".at-the-top").symlink_to(repository)
+            self.assertEqual(self.copies(old, project) + self.requests(old, project), [])
+            self.assertIn(f"leads to a folder: {name}. ", self.cli("check", old, project).out)
+            self.assertNotIn("private", self.cli("check", old, project, "--show", 0).out)
+            (old / name).unlink()
+            self.follow(old, project)
+            self.assertFalse(old.exists())
+            self.assertNotIn(b"secret", contents(self.memory_of(project)).values())
+
+    @posix_only
+    def test_a_broken_link_is_announced_and_stops_nothing(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        write(old, {"sub/z.txt": ""})
+        for name, target in ("a.md", "nowhere"), ("sub/loop", "loop"):
+            (old / name).symlink_to(target)
+        self.assertIn("may also complain of 2 broken links", self.cli("check", old, project).out)
+        self.follow(old, project)
+        self.assertEqual(set(contents(self.memory_of(project))), {INDEX, "rule.md", "sub/z.txt"})
+        self.assertFalse(old.exists())
+
+    def test_time_is_linear_in_the_number_of_folders_to_retire(self):
+        self.settings(self.home, autoMemoryDirectory=str(self.folder(HEALTHY)))
+
+        def looks_at_the_disk(count):
+            folders = [write(self.memory_of(write(self.home / f"p{n}", {})), HEALTHY) for n in range(count)]
+            looks = {name: mock.Mock(wraps=getattr(os, name)) for name in ("stat", "lstat", "scandir")}
+            with mock.patch.multiple(os, **looks):
+                self.assertEqual(len(self.retirements(*folders)), count)
+            return sum(look.call_count for look in looks.values())
+
+        few = looks_at_the_disk(5)
+        self.assertLess(looks_at_the_disk(20), 4.2 * few)
 
     def test_a_folder_that_every_project_uses_is_not_retired(self):
         project, old = self.left_behind("code/foo", "code/bar")
@@ -3801,11 +3965,11 @@ class Advice(StrayCase):
 
     def test_a_project_that_is_gone_for_good_even_twice(self):
         self.project("alive")
-        for name in ".memory", ".memory-2":
+        for name in "memory", "memory-2":
             memory = write(self.memory_of(self.home / "gone"), self.OLD)
             self.assertEqual(self.retirements("--all") + self.retirements(memory, self.folder(HEALTHY)), [])
             self.follow(memory)
-            self.assertEqual(text_of(memory.with_name(name) / INDEX), self.OLD[INDEX])
+            self.assertEqual(text_of(memory.parent / ".retired" / name / INDEX), self.OLD[INDEX])
             self.assert_all_is_well()
 
     def test_notes_without_an_index(self):
@@ -4741,6 +4905,7 @@ PURE_MODULES = {
 }
 ALLOWED_ANYWHERE = {
     "contextlib": {"ExitStack", "contextmanager", "suppress"},
+    "filecmp": {"cmp"},
     "glob": {"escape", "glob"},
     "io": {"BytesIO", "TextIOWrapper"},
     "os": {"PathLike", "environ", "fsdecode", "fsencode", "fspath", "sep", "stat_result"}
@@ -5088,6 +5253,20 @@ class RealClient(Case):
         self.assertNotIn("n0.md", opening)
         self.assertNotIn("n250.md", opening)
         self.assertIn("n250.md", self.prompt(self.project, calls=[("Read", {"file_path": str(memory / ARCHIVE)})]))
+
+    def test_the_clean_up_after_30_days_spares_what_we_retire(self):
+        notes = {INDEX: "", **empty_notes("workflows/w.md", "subagents/s.md", "tool-results/t.md")}
+        memory = self.memory_of(self.root / "gone")
+        for _ in range(2):
+            self.assertEqual(self.shell(self.cli("check", write(memory, notes)).out.splitlines()[-1]), 0)
+        beside = write(memory.with_name(".memory"), notes)  # which shows that the clean-up has run
+        long_ago = time.time() - 90 * 24 * 3600
+        for path in memory.parent.rglob("*"):
+            os.utime(path, (long_ago, long_ago))
+        self.prompt(self.project, "--allowedTools", "Bash", calls=[("Bash", {"command": "sleep 15"})])
+        self.assertEqual(set(contents(beside)), {INDEX})
+        for name in "memory", "memory-2":
+            self.assertEqual(set(contents(memory.parent / ".retired" / name)), set(notes))
 
     def test_the_hook_repairs_the_conversation_that_is_starting(self):
         without_shell = json.loads(WINDOWS_HOOK)
