@@ -14,6 +14,9 @@ What it reads:
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
     profiles (~/.claude*) and on the way to each project (for a very long path, also below that); and the
     dates of a project's top-level files. It sees whether a transcript exists, and reads none.
+  - To see if an index is imported: your CLAUDE.md; the CLAUDE.md, .claude/CLAUDE.md and CLAUDE.local.md,
+    or else AGENTS.md, of each directory that holds the project or the index, short of your home; and the
+    .md files that those import. Nothing of them is printed but a path.
   - For memory that a project may have left behind: every file in that folder, to compare it with the
     project's, and in other memory folders the names, the symlinks, and any note of the same name.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
@@ -59,7 +62,6 @@ if (PYTHON := sys.version_info) < (3, 9):  # memory_reach.py needs Python 3.9 or
 # A hook runs this file at every start, so what few runs need is imported where it is used.
 import argparse
 import errno
-import gc
 import os
 import posixpath
 import re
@@ -71,9 +73,9 @@ from contextlib import ExitStack, contextmanager, suppress
 from functools import cache, cached_property, partial
 from glob import escape, glob
 from io import BytesIO, TextIOWrapper
-from itertools import dropwhile, filterfalse, islice
+from itertools import dropwhile, filterfalse, islice, takewhile
 from typing import Any, BinaryIO, Literal, NamedTuple, NoReturn, TextIO, TypeVar
-from unicodedata import east_asian_width, normalize
+from unicodedata import category, east_asian_width, normalize
 
 __all__ = [
     "Archived",
@@ -94,7 +96,7 @@ __all__ = [
     "find_folders",
     "main",
 ]
-__version__ = "0.5.0"
+__version__ = "0.6.0"
 
 # ======================================================================================
 # Limits and fixed names
@@ -197,8 +199,9 @@ class Place(NamedTuple):
     path: str
     project: str | None = None  # the directory whose memory this is
     findings: tuple[Finding, ...] = ()  # why the client does not load it
-    discovered: bool = False  # found by a search, so it may lack an index and gets no needless archive
+    discovered: bool = False  # by a search or a hook, so it may lack an index and gets no needless archive
     named: bool = False  # given by its own path, so its links may lead anywhere
+    imported_by: str | None = None  # the CLAUDE.md, or a file that this imports, which loads its index whole
 
     def __fspath__(self) -> str:
         return self.path
@@ -260,6 +263,7 @@ class Audit(NamedTuple):
     other_unit: Reach | None  # by the other unit of size, if that cuts elsewhere
     unread: list[Problem]  # notes and subfolders that could not be read, so the counts may be off
     lines_not_loaded: int = 0  # by the client's own measure, whatever the unit
+    imported_by: str | None = None  # as for a Place
 
 
 class Outcome(NamedTuple):
@@ -343,18 +347,12 @@ def archive(
     `force` replaces an archive file that this tool did not make. Raises ReachError on a refusal,
     which comes before the first write, and on a failure, whose `archived` says which file changed.
     """
-    with as_reach_errors():
+    with as_reach_errors(), ExitStack() as stack:
         place = place_to_work_on(folder)
-        return archive_place(place, apply, undo, force, unit, only_if_buried=place.discovered)
-
-
-def archive_place(place: Place, apply: bool, undo: bool, force: bool, unit: Unit, only_if_buried: bool) -> Archived:
-    """A folder that nobody asked to have archived gets its first archive `only_if_buried` notes need one."""
-    with ExitStack() as stack:
         if apply:
             stack.enter_context(locked(place.path))
         contents = Folder(place, unit)
-        plan = choose_plan(contents, undo, only_if_buried)
+        plan = choose_plan(contents, undo)
         planned = preview(contents, plan, undo)
         if contents.unread and contents.index is not None and not undo:  # only now, as planning reads notes again
             message = "not every note could be read, so nothing was written; run again once they can be"
@@ -371,8 +369,6 @@ def audit_folder(folder: Folder) -> Audit:
     in_reach = {name: route.via for name, route in notes.items() if route and route.steps <= REACH}
     buried = [name for name in notes if name not in in_reach]
     by_source = Counter(in_reach.values())
-    real_load = client_load(folder, folder.index, folder.load)
-    lost_text = "\n".join(part.text for part in real_load.parts if part.zone == "past-cut")
     return Audit(
         path=folder.place.path,
         project=folder.place.project,
@@ -389,30 +385,34 @@ def audit_folder(folder: Folder) -> Audit:
         ),
         notes=notes,
         buried=buried,
-        named_past_cut=frozenset(buried) & folder.named_in(lost_text),
+        named_past_cut=frozenset(buried) & folder.named_in(folder.real_load.text_in("past-cut")),
         findings=list(all_findings(folder)),
         other_unit=reach_by_other_unit(folder),
         unread=sorted(folder.unread),
-        lines_not_loaded=real_load.size.lines_past_cut,
+        lines_not_loaded=folder.real_load.size.lines_past_cut,
+        imported_by=folder.place.imported_by,
     )
 
 
-def load_index(data: bytes, unit: Unit, subagent: bool) -> Load:
-    """Drop frontmatter and comments, trim, and cut. A subagent's index is only trimmed and cut."""
+def load_index(data: bytes, unit: Unit, loader: Loader) -> Load:
+    """Drop frontmatter and comments, trim, and cut. A subagent's index drops nothing; an imported one has no cut."""
     codec = codec_of(data)
     pieces: list[tuple[Zone, str]] = []
     if codec != "utf-8":
         pieces.append(("frontmatter", BOM))  # the client reads this file as UTF-8, so even its BOM takes room
-    if subagent:
+    if loader == "subagent":
         pieces.append(("loaded", decode(data)))
     else:
         pieces.extend(split_dropped(decode(data)))
-    is_too_large = len(data) > MAX_INDEX and not subagent
+    is_too_large = len(data) > MAX_INDEX and loader != "subagent"
 
     untrimmed = "".join(measured_text(zone, text, codec) for zone, text in pieces)
     measured = untrimmed.strip(BLANKS)
-    loaded = ""
-    if not is_too_large:
+    if is_too_large:
+        loaded = ""
+    elif loader == "import":
+        loaded = measured
+    else:
         loaded = cut(measured, unit, codec)
     lost = measured[len(loaded) :].removeprefix("\n")
 
@@ -479,8 +479,9 @@ class Plan(NamedTuple):
     new_archive: bytes | None
 
 
-def choose_plan(folder: Folder, undo: bool, only_if_buried: bool) -> Plan:
-    is_unasked = only_if_buried and not undo and not is_ours(folder.archive)
+def choose_plan(folder: Folder, undo: bool) -> Plan:
+    """A folder that nobody picked gets its first archive only if buried notes need one."""
+    is_unasked = folder.place.discovered and not undo and not is_ours(folder.archive)
     if folder.index is None or (is_unasked and not folder.reach().beyond):
         return Plan(folder.index, folder.archive)
     if line := merge_conflict_line(folder.index):
@@ -495,8 +496,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     index = IndexText(folder.index or b"")
     new_index = index.without_pointer
     named = folder.named_in(folder.load_of(new_index, unit).loaded)
-    carried = text_to_carry(label_lines(folder))
-    would_be_empty = folder.notes.keys() <= named and not carried
+    would_be_empty = folder.notes.keys() <= named and not text_to_carry(folder.archive_lines)
     user_links_to_it = ARCHIVE in named
     must_stay = user_links_to_it and is_ours(folder.archive)  # or that link would lead nowhere
     if would_be_empty and folder.has_foreign_archive:  # we have no use for its name, so nothing is refused
@@ -505,10 +505,12 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
         return Plan(new_index, None)
     if index.our_line or not user_links_to_it:  # the user's link spares a new line, but one of ours stays
         new_index = place_pointer(folder, index)
-    new_archive = draft_archive(folder, folder.load_of(new_index, unit), carried)
-    if (folder.archive or b"").replace(b"\r\n", b"\n") == new_archive:  # git's autocrlf changes line ends
+
+    own_text = draft_archive(folder, folder.load_of(new_index, unit))
+    as_it_is = (folder.archive or b"").replace(b"\r\n", b"\n")  # git's autocrlf changes line ends
+    if as_it_is == with_their_text(own_text, folder.archive_lines):  # nothing moves, so no remark needs a name
         return Plan(new_index, folder.archive)
-    return Plan(new_index, new_archive)
+    return Plan(new_index, with_their_text(own_text, with_remarks_named(folder.archive_lines)))
 
 
 # ======================================================================================
@@ -624,39 +626,57 @@ class Writer:
         self.changes = changes_of(folder, plan)
         self.backups: dict[str, str] = {}
         self.changed: set[str] = set()
+        self.failed: set[str] = set()
 
     def run(self) -> Archived:
-        after = self.planned.after
-        in_doubt: Container[str] = ()  # the files that have failed, if the run stops now
         try:
-            for step in self._check, self._back_up, self._write:
-                for change in self.changes:
-                    if change.action:
-                        in_doubt = {change.file}
-                        step(change)
-            if self.changed:
-                in_doubt = self.changed
-                after = self._read_back()
-                in_doubt = ()
-            tidy_backups(self.folder, self.changes)
+            after = self._carry_out()
         except FAILURES as failure:
-            archived = self._result(None, failed=in_doubt)._replace(as_loaded=None)
+            archived = self.planned._replace(after=None, as_loaded=None, changes=self._outcomes())
             facts = "; ".join(map(what_became_of, archived.changes))
             raise ReachError(f"{explain(failure)}. {facts}", archived=archived) from failure
-        return self._result(after, failed=())
+        return self.planned._replace(after=after, changes=self._outcomes())
 
-    def _result(self, after: Reach | None, failed: Container[str]) -> Archived:
+    def _carry_out(self) -> Reach | None:
+        """Each step is done for both files before the next begins, so neither is written until both can be."""
+        pending = [change for change in self.changes if change.action]
+        for change in pending:
+            with self._blaming(change.file):
+                self._check(change)
+        for change in pending:
+            with self._blaming(change.file):
+                self._back_up(change)
+        for change in pending:
+            with self._blaming(change.file):
+                self._write(change)
+        after = self.planned.after
+        if self.changed:
+            with self._blaming(*self.changed):
+                after = self._read_back()
+        tidy_backups(self.folder, self.changes)
+        return after
+
+    @contextmanager
+    def _blaming(self, *files: str) -> Iterator[None]:
+        """If this step fails, so have these files."""
+        try:
+            yield
+        except FAILURES:
+            self.failed.update(files)
+            raise
+
+    def _outcomes(self) -> list[Outcome]:
         outcomes = []
         for change in self.changes:
             changed = change.file in self.changed
             state: State = "unchanged"
-            if change.file in failed:
+            if change.file in self.failed:
                 state = "failed"
             elif changed:
                 state = "confirmed"
             backup = self.backups.get(change.file)
             outcomes.append(Outcome(self.folder.path(change.file), change.action, state, changed, backup))
-        return self.planned._replace(after=after, changes=outcomes)
+        return outcomes
 
     def _check(self, change: Change) -> None:
         if read_file(self.folder.path(change.file)) != change.old:
@@ -728,7 +748,7 @@ class Writer:
     def _recover(
         self, old_file: BinaryIO, status: os.stat_result, path: str, change: Change, temporary: str | None
     ) -> None:
-        """Look at the disk after a swap that failed. It may have deleted the file, or have taken place even so."""
+        """After a swap has reported failure, see what it did. Put back a file that it only deleted."""
         latest = change.old or b""
         with suppress(OSError):  # the handle may have gone stale
             latest = read_again(old_file)
@@ -736,12 +756,11 @@ class Writer:
         try:
             time.sleep(CACHE_WAIT)
         finally:  # also on Ctrl-C
-            was_deleted = temporary is not None and not file_type(path)
-            if was_deleted:
+            effect = effect_of_swap(path, temporary)
+            if effect == "only deleted":
                 create_file(path, latest, status)
                 require_durable(path, latest)
-        took_place = not was_deleted and not file_type(temporary or path)
-        if not took_place:
+        if effect != "took place":
             self.changed.remove(change.file)
         elif latest != change.old:
             self._keep_late_write(latest, path, change, writer_is_done=True)
@@ -880,6 +899,16 @@ def rename_new(temporary: str, path: str) -> None:
 def require_durable(path: str, data: bytes | None) -> None:
     require_stored(read_file(path), data, path)
     sync_directory(os.path.dirname(path))
+
+
+def effect_of_swap(path: str, temporary: str | None) -> Literal["none", "only deleted", "took place"]:
+    """What became of the replacement of a file by `temporary` or, without one, of its removal."""
+    if temporary and not file_type(path):
+        return "only deleted"
+    was_to_go = temporary or path  # the name that a swap takes away
+    if file_type(was_to_go):
+        return "none"
+    return "took place"
 
 
 def blank_line(size: int, codec: str) -> bytes:
@@ -1453,6 +1482,11 @@ class Folder:
         self.unit = unit
         self.spellings = (place.path, os.path.realpath(place.path))
         self.subagent = any(parent_name(path) in AGENT_SCOPES for path in self.spellings)
+        self.loader: Loader = "project"
+        if place.imported_by:
+            self.loader = "import"
+        elif self.subagent:
+            self.loader = "subagent"
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
         self.unread: set[Problem] = set()
@@ -1478,14 +1512,18 @@ class Folder:
         return describe_notes(self)
 
     @cached_property
-    def named_past_cut(self) -> set[str]:
-        return self.named_in("\n".join(part.text for part in self.load.parts if part.zone == "past-cut"))
+    def archive_lines(self) -> list[Line]:
+        return label_lines(self)
+
+    @cached_property
+    def real_load(self) -> Load:
+        return client_load(self, self.index, self.load)
 
     def path(self, name: str) -> str:
         return self._prefix + to_disk(name)
 
     def load_of(self, index: bytes | None, unit: Unit) -> Load:
-        return load_index(index or b"", unit, self.subagent)
+        return load_index(index or b"", unit, self.loader)
 
     def reach(self) -> Reach:
         """With the index and the archive as they were read."""
@@ -1493,8 +1531,11 @@ class Folder:
 
     def reach_with(self, load: Load, archive: bytes | None) -> Reach:
         buried = self.notes.keys() - walk(self, load, archive, REACH).keys()
-        naming_no_note = sum(1 for line in load.lines_in("past-cut") if not self.named_in(line.text))
-        return Reach(len(buried), load.size.lines_past_cut, naming_no_note)
+        return Reach(len(buried), load.size.lines_past_cut, len(self.naming_no_note(load.lines_in("past-cut"))))
+
+    def naming_no_note(self, lines: Iterable[Part]) -> list[Part]:
+        """If one of these index lines does not load, no archive makes up for it."""
+        return [line for line in lines if not self.named_in(line.text)]
 
     def read(self, name: str) -> bytes:
         """The one way to read a note. One that cannot be read counts as empty, and goes into `unread`."""
@@ -1626,7 +1667,7 @@ def split_frontmatter(note: str) -> tuple[str, str]:
     return rest.removesuffix(body), opening["above"] + body
 
 
-def unescape(escape: re.Match[str]) -> str:
+def escaped_character(escape: re.Match[str]) -> str:
     if escape["code"]:
         return chr(int(escape["code"][1:], 16))
     if escape["blank"]:
@@ -1646,7 +1687,7 @@ def scalar(value: str) -> str:
     if quoted := re.fullmatch(SINGLE_QUOTED, value):
         return quoted[1].replace("''", "'")
     if quoted := re.fullmatch(DOUBLE_QUOTED, value):
-        unescaped = re.sub(ESCAPE, unescape, quoted[1])
+        unescaped = re.sub(ESCAPE, escaped_character, quoted[1])
         pairs_joined = unescaped.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
         return pairs_joined.strip()
     return re.sub(r"^[>|][-+\d]{0,2}(?: |$)", "", value)  # the mark of a folded value, as in >-
@@ -2140,17 +2181,23 @@ def spell(folder: Folder, name: str) -> str:
     return stem.replace(".", "%2E").replace("~", "%7E") + name[-len(".md") :]
 
 
-def draft_archive(folder: Folder, load: Load, carried: str) -> bytes:
-    """The archive that goes with this index. One read may show only its start, so the order matters."""
+def draft_archive(folder: Folder, load: Load) -> str:
+    """The header and the entries that go with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
     unnamed.sort(key=lambda name: (name in routes, archive_order(name, folder.notes[name])))
     lines = [HEADER]
     for name in unnamed:
         lines.append(f"- `{spell(folder, name)}`: {folder.descriptions[name]}")
-    if carried:
-        lines += ["", carried]
-    return ("\n".join(lines) + "\n").encode("utf-8", "surrogateescape")
+    return "\n".join(lines) + "\n"
+
+
+def with_their_text(own_text: str, old_lines: Iterable[Line]) -> bytes:
+    """A whole archive: our text, and then what others had added to the old one."""
+    text = own_text
+    if carried := text_to_carry(old_lines):
+        text += f"\n{carried}\n"
+    return text.encode("utf-8", "surrogateescape")
 
 
 # ======================================================================================
@@ -2182,6 +2229,7 @@ BLOCK = rf"""(?mx) ^ (?:
 class Line(NamedTuple):
     label: Label
     text: str
+    item: str | None = None  # the name that its list item opens with
 
 
 class Layout(NamedTuple):
@@ -2219,47 +2267,48 @@ def layout_of(text: str) -> Layout:
     return Layout(is_wrapped, "- ")
 
 
-def unescaped(text: str) -> str:
+def without_formatters_escapes(text: str) -> str:
     """Less the backslashes that a formatter adds, and the percent escapes that it puts into links."""
     return as_path(text.replace("\\", ""))
 
 
 def unformatted(entry: str) -> str:
     """What no formatter changes of an entry."""
-    words = unescaped(entry[1:]).split()  # less the bullet
+    words = without_formatters_escapes(entry[1:]).split()  # less the bullet
     return "".join(words).replace("`", "").replace("*", "_")
 
 
-def label_item(folder: Folder, item: re.Match[str], layout: Layout, is_below_entries: bool) -> list[Label]:
-    """A label for each line of a list item. An indented one may be the rest of an entry, or someone's remark."""
-    lines = item[0].split("\n")[:-1]
-    name = item["name"]
-    theirs: list[Label] = ["theirs"] * len(lines)
-
-    # Its first lines may be the entry that we would write today.
+def label_item(folder: Folder, name: str, lines: list[str], layout: Layout, is_below_entries: bool) -> list[Line]:
+    """A list item that opens with a name. Its first lines may be an entry, and the others are then a remark."""
+    todays_entry = None
     if description := folder.descriptions.get(name) or folder.descriptions.get(as_path(name)):
-        entry = unformatted(f"- `{name}`: {description}")
-        for count in range(1, len(lines) + 1):
-            if unformatted("".join(lines[:count])) == entry:
-                ours: list[Label] = ["ours"] * count
-                return ours + theirs[count:]
-        if layout.is_wrapped and unformatted(item[0]).startswith(entry):  # with a remark joined to it
-            return theirs
+        todays_entry = unformatted(f"- `{name}`: {description}")
+    label, length = entry_in(lines, todays_entry, layout, is_below_entries)
+    return [Line(label, line, name) for line in lines[:length]] + [Line("theirs", line) for line in lines[length:]]
 
-    # If not, all that we can go by is its form.
-    if len(lines) == 1:
-        return [label_by_form(lines[0], layout)]
-    if layout.is_wrapped:
-        return [label_by_form("\n".join(lines), layout)] * len(lines)
-    if is_below_entries:  # as an item is that we have carried over whole
-        return theirs
-    return [label_by_form(lines[0], layout), *theirs[1:]]
+
+def entry_in(lines: list[str], todays_entry: str | None, layout: Layout, is_below_entries: bool) -> tuple[Label, int]:
+    """The label of an item's first lines, and how many lines it holds for."""
+    for length in range(1, len(lines) + 1):
+        if unformatted("".join(lines[:length])) == todays_entry:
+            return "ours", length
+
+    # It is not what we would write today, so all that we can go by is its form.
+    has_remark_joined = layout.is_wrapped and todays_entry and unformatted("".join(lines)).startswith(todays_entry)
+    if has_remark_joined:
+        return "theirs", len(lines)
+    if layout.is_wrapped:  # then no line of it can be told from the entry
+        return label_by_form("\n".join(lines), layout), len(lines)
+    was_carried_over_whole = is_below_entries and len(lines) > 1
+    if was_carried_over_whole:
+        return "theirs", len(lines)
+    return label_by_form(lines[0], layout), 1
 
 
 def label_by_form(text: str, layout: Layout) -> Label:
     if re.fullmatch(ENTRY, text):
         return "outdated"
-    unwrapped = "-" + single_spaced(unescaped(text))[1:]
+    unwrapped = "-" + single_spaced(without_formatters_escapes(text))[1:]
     if text.startswith(layout.bullet) and re.match(ENTRY, unwrapped):
         return "doubtful"
     return "theirs"
@@ -2268,34 +2317,69 @@ def label_by_form(text: str, layout: Layout) -> Label:
 def label_lines(folder: Folder) -> list[Line]:
     """Each line of our archive as it was read, and whose it seems to be. A line in a fence is never taken for ours."""
     text = archive_text(folder.archive)
-    layout = layout_of(text)
-    in_unknown_header = not re.search(ANY_ADVICE, text) and bool(listed_names(folder.archive))  # an older script's
+    lines = label_blocks(folder, without_fences(text), layout_of(text))
+    has_older_scripts_header = not re.search(ANY_ADVICE, text) and listed_names(folder.archive)
+    if has_older_scripts_header:
+        lines = doubt_the_header(lines)
+    return [line._replace(text=as_read) for line, as_read in zip(lines, text.split("\n"))]
+
+
+def label_blocks(folder: Folder, text: str, layout: Layout) -> list[Line]:
+    labelled: list[Line] = []
     in_conflict = False
     has_entries = False
-    is_below_entries = False
-    labels: list[Label] = []
-    for block in re.finditer(BLOCK, without_fences(text) + "\n"):
-        if in_unknown_header and re.match(BULLET, block[0]):
-            in_unknown_header = False
+    is_below_entries = False  # a blank line has ended them, and none of ours has come since
+    for block in re.finditer(BLOCK, text + "\n"):
+        lines = block[0].split("\n")[:-1]
+        is_conflicts_middle = in_conflict and lines == ["======="]  # any other such line underlines a heading
         if block["header"]:
-            labels += ["ours"] * block[0].count("\n")
+            labelled += [Line("ours", line) for line in lines]
         elif block["name"]:
-            item_labels = label_item(folder, block, layout, is_below_entries)
-            labels += item_labels
+            item = label_item(folder, block["name"], lines, layout, is_below_entries)
+            labelled += item
             has_entries = True
-            is_below_entries = is_below_entries and item_labels[0] != "ours"
-        elif block["marker"]:
-            labels.append("doubtful")
-            in_conflict = not block["marker"].startswith(">")
-        elif in_conflict and block[0] == "=======\n":  # any other underlines a heading
-            labels.append("doubtful")
-            in_conflict = False
-        elif in_unknown_header:
-            labels.append("doubtful")
+            if item[0].label == "ours":
+                is_below_entries = False
+        elif block["marker"] or is_conflicts_middle:
+            labelled.append(Line("doubtful", lines[0]))
+            in_conflict = lines[0].startswith(("<", "|"))
         else:
-            labels.append("theirs")
-            is_below_entries = is_below_entries or (has_entries and block[0].isspace())
-    return list(map(Line, labels, text.split("\n")))
+            labelled.append(Line("theirs", lines[0]))
+            if has_entries and not lines[0].strip():
+                is_below_entries = True
+    return labelled
+
+
+def doubt_the_header(lines: list[Line]) -> list[Line]:
+    """We do not know an older script's wording, so whatever stands above its first list item may be that."""
+    header = list(takewhile(lambda line: not re.match(BULLET, line.text), lines))
+    doubted = [line if line.label == "ours" else Line("doubtful", line.text) for line in header]
+    return doubted + lines[len(header) :]
+
+
+def with_remarks_named(lines: list[Line]) -> list[Line]:
+    """Put a line above each remark that says where it stood, or it would read as one on whatever comes before it."""
+    entries = {number for number, line in enumerate(lines) if line.item and line.label != "theirs"}
+    last_entry = max(entries, default=0)
+    named = []
+    stands_under = None  # what of ours has come since the last text of theirs
+    follows_remark = False
+    for number, line in enumerate(lines):
+        if number in entries:
+            stands_under = f"the entry for `{line.item}`"
+        elif line.label == "ours":
+            stands_under = "the header"
+        elif line.label == "theirs" and line.text.strip() and stands_under:
+            is_between_entries = number - 1 in entries and number < last_entry  # text at the end was just appended
+            is_remark = line.text[0].isspace() or (is_between_entries and not starts_like(line.text, BULLET, HEADING))
+            if is_remark:
+                named.append(Line("theirs", f"- Found under {stands_under}:"))
+            elif follows_remark and named[-1].text.strip():
+                named.append(Line("theirs", ""))  # or it would read as more of that remark
+            follows_remark = is_remark
+            stands_under = None
+        named.append(line)
+    return named
 
 
 def text_to_carry(lines: Iterable[Line]) -> str:
@@ -2434,7 +2518,7 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
         load = folder.load_of(placed, "bytes")
         if load.is_too_large:
             raise ReachError(f"{INDEX} would be over {MAX_INDEX // MIB} MiB, so none of it would load; shorten it")
-        keeps_meaning = folder.subagent or dropped_words(placed) == dropped
+        keeps_meaning = folder.loader == "subagent" or dropped_words(placed) == dropped
         if POINTER in load.loaded and keeps_meaning:
             return placed
     raise ReachError(f"{INDEX} has no safe place for a link to the archive; start it with a `# Title` line")
@@ -2446,21 +2530,21 @@ def users_lines(load: Load, *zones: Zone) -> list[Part]:
 
 def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDetails:
     """`after` is what the client will load."""
-    before = client_load(folder, folder.index, folder.load)
-    pushed = users_lines(before, "loaded")[len(users_lines(after, "loaded")) :]
+    pushed = users_lines(folder.real_load, "loaded")[len(users_lines(after, "loaded")) :]
     leftovers = []
     if undo and plan.new_archive is None:
         leftovers = [line for line in users_lines(after, *BODY) if ARCHIVE in folder.named_in(line.text)]
     pointer = None
     if our_line := re.search(OUR_LINE, decode(plan.new_index or b"")):
         pointer = our_line[0]
-    lines = label_lines(folder)
     carried = []
     if is_ours(plan.new_archive):
-        carried = [line for line in lines if line.label == "theirs" and line.text.strip()]
+        carried = [line for line in folder.archive_lines if line.label == "theirs" and line.text.strip()]
     leaving = []
+    kept = []
     if plan.new_archive != folder.archive:
-        leaving = lines_to_keep(lines, plan.new_archive)
+        leaving = lines_to_keep(folder.archive_lines, plan.new_archive)
+        kept = lines_to_keep(with_remarks_named(folder.archive_lines), plan.new_archive)
     removed = [line for line in leaving if line.label != "outdated" and line.text.strip()]
     old_names = listed_names(folder.archive)
     new_names = listed_names(plan.new_archive)
@@ -2472,8 +2556,8 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
         carried=len(carried),
         removed=len(removed),
         leftovers={line.line: line.text.rstrip() for line in leftovers},
-        kept=[line.text for line in leaving],
-        pushed_plain=[line.text.rstrip() for line in pushed if not folder.named_in(line.text)],
+        kept=[line.text for line in kept],
+        pushed_plain=[line.text.rstrip() for line in folder.naming_no_note(pushed)],
         is_first=is_ours(plan.new_archive) and not is_ours(folder.archive),
     )
 
@@ -2536,10 +2620,10 @@ WORDING_BY_CODE: dict[Code, Wording] = {
         "Merge the two lines into one.",
     ),
     "long-file": Wording(
-        "note is too long to be read in one go",
-        "notes are too long to be read in one go",
-        f"One read shows an estimated {ONE_READ:,} bytes. To list the other notes in the archive, "
-        "run `archive --apply` on this folder, by name and not with --all.",
+        "note is too long for the agent to read at once",
+        "notes are too long for the agent to read at once",
+        f"The agent reads about {ONE_READ:,} bytes of a file at a time, so it may miss a link further on. To list "
+        "the linked notes in the archive, run `archive --apply` on this folder, by name and not with --all.",
     ),
     "conflict-copy": Wording(
         "file is a sync tool's conflict copy",
@@ -2604,7 +2688,7 @@ CODE_SPAN = r"(?<!`)(`{1,3})(?!`).*?(?<!`)\1(?!`)"  # `code`, closed by as many 
 INDEX_LINK = r"""(?x)
       \[\[ (?P<wikilink> [^][]{1,1000} ) \]\] (?!\()
     | \[ [^][]* (?: \[ [^][]* \] [^][]* ){0,4} \]                       # [text], which may hold [brackets],
-      \( (?P<target> <[^<>]*> | [^()]* (?: \( [^()]* \) [^()]* ){0,4} )  # then (target (1).md "title")
+      \( (?P<target> <[^<>]*> | [^()]* (?: \( [^()]* \) [^()]* ){0,4} ) \)?  # then (target (1).md "title")
     | ^ \[ [^][]+ \]: (?P<definition> .* )                              # [label]: target
 """
 LINK_PATH = r"""(?ix)
@@ -2614,6 +2698,12 @@ LINK_PATH = r"""(?ix)
 """
 OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
 MARKS_BEFORE_ENTRY = r"<\w+>|\[[xX]\]|[\d_\u2139]"  # tags, a ticked box, numbers, and an emoji that counts as a letter
+OPENS_ITEM = r"[\s>]*(?:[-*+][ \t]|\d+[.)][ \t]|#+ |<li>)|.*\|"  # a list item, a heading or a table cell
+ENDS_TEXT = r"[\s>]*(?:#+ |\||<.*>\s*$)|[-=*_>\s]*$"  # a heading, a table row or a tag; a blank line or a rule
+LIKE_ENTRY = r"[*_]*(?:\s*[:\uff1a\u2013\u2014]|\s+- )"  # after a link, as in [a](a.md): what it says
+LIKE_SENTENCE = r"[*_]*[,.;)\u3001\u3002\uff0c]"  # as in [a](a.md), oldest first
+LIKE_EITHER = r"[*_]*\s*\w"  # as in [a](a.md) has the rest
+SENTENCE_ENDS = tuple(".:!?*\u3002\uff1a")  # or a label's, as in **Rules**
 
 
 class Link(NamedTuple):
@@ -2624,7 +2714,47 @@ class Link(NamedTuple):
     path: str  # that it asks for; of a wikilink, the stem
     candidates: Candidates
     is_wikilink: bool
-    is_entry: bool  # it is the first of its line, and opens that line or a table cell
+    is_entry: bool
+
+
+def opening_link(line: str) -> re.Match[str] | None:
+    """A line's first link, if no word comes before it in that line or its table cell."""
+    link = re.search(INDEX_LINK, line)
+    if link is None or link["definition"] is not None:
+        return None
+    start_of_cell = line[: link.start()].rpartition("|")[2]
+    if re.search(r"\w", re.sub(MARKS_BEFORE_ENTRY, "", start_of_cell)):
+        return None
+    return link
+
+
+def entry_lines(lines: Iterable[str]) -> Iterator[int]:
+    """The number of each line whose first link is an entry."""
+    above = ""
+    bare_entry_above = None  # if that line is an entry with no bullet, the text after its link
+    for number, line in enumerate(lines, 1):
+        bare_entry = None
+        if link := opening_link(line):
+            after_link = line[link.end() :]
+            if re.match(OPENS_ITEM, line[: link.start()]):
+                yield number
+            elif not is_wrapped_sentence(above, bare_entry_above, after_link):
+                bare_entry = after_link
+                yield number
+        above = line
+        bare_entry_above = bare_entry
+
+
+def is_wrapped_sentence(above: str, bare_entry_above: str | None, after_link: str) -> bool:
+    """Whether a line opens with a link only because the line above was wrapped there. In doubt it does."""
+    if re.match(ENDS_TEXT, above):
+        return False
+    if bare_entry_above is None:
+        starts_a_list = above.rstrip().endswith(SENTENCE_ENDS) and re.match(LIKE_ENTRY, after_link)
+        return not starts_a_list
+    if re.match(LIKE_EITHER, after_link):
+        return not re.match(LIKE_EITHER, bare_entry_above)
+    return bool(re.match(LIKE_SENTENCE, after_link))
 
 
 def index_links(folder: Folder) -> Iterator[Link]:
@@ -2635,13 +2765,11 @@ def index_links(folder: Folder) -> Iterator[Link]:
             body.append(part.text)
         else:
             body.append("\n" * part.text.count("\n"))
-    prose = re.sub(CODE_SPAN, "code", without_fences("".join(body)))
-    for number, line in enumerate(prose.split("\n"), 1):
+    lines = re.sub(CODE_SPAN, "code", without_fences("".join(body))).split("\n")
+    with_entry = set(entry_lines(lines))
+    for number, line in enumerate(lines, 1):
         for position, link in enumerate(re.finditer(INDEX_LINK, line)):
-            is_entry = False
-            if position == 0 and link["definition"] is None:
-                start_of_cell = line[: link.start()].rpartition("|")[2]
-                is_entry = not re.search(r"\w", re.sub(MARKS_BEFORE_ENTRY, "", start_of_cell))
+            is_entry = position == 0 and number in with_entry
             if name := link["wikilink"]:
                 candidates = folder.catalog.find_wikilink(name, "")
                 yield Link(number, link[0], wikilink_stems(name)[-1], candidates, True, is_entry)
@@ -2685,7 +2813,7 @@ def sameness_key(path: str) -> str:
 
 
 def link_findings(folder: Folder) -> Iterator[Finding]:
-    entry_lines: dict[str, int] = {}
+    first_lines: dict[str, int] = {}
     dead = []
     for link in index_links(folder):
         note = None
@@ -2695,7 +2823,7 @@ def link_findings(folder: Folder) -> Iterator[Finding]:
         if not opens_a_note and is_dead(folder, link):
             dead.append(link)
         if link.is_entry and note in folder.notes:
-            first_line = entry_lines.setdefault(note, link.line)
+            first_line = first_lines.setdefault(note, link.line)
             if first_line != link.line:
                 yield one_of_many("duplicate-entry", INDEX, link.line, f"{note}, as in line {first_line}")
     if dead:
@@ -2776,22 +2904,23 @@ def encoding_findings(folder: Folder) -> Iterator[Finding]:
 
 def cut_findings(folder: Folder) -> Iterator[Finding]:
     """We cannot tell a standing rule from a stale detail, so the advice never says which lines should go."""
-    load = client_load(folder, folder.index, folder.load)
+    load = folder.real_load
     size = load.size
+    is_nearly_full = size.lines >= NEAR_LINES or size.chars >= NEAR_SIZE
     if size.lines_past_cut:
         fact = lost_lines_text(size.lines_past_cut)
         if load.is_too_large:
             fact += f", as the file is over {MAX_INDEX // MIB} MiB, comments and frontmatter included"
         yield new_finding("past-cut", fact, SHORTENING_ADVICE, *past_cut_spots(folder, load))
-    elif size.lines >= NEAR_LINES or size.chars >= NEAR_SIZE:
+    elif is_nearly_full and folder.loader != "import":
         room = f"{counted(MAX_LINES - size.lines, 'line')} and {counted(MAX_SIZE - size.chars, 'character')}"
         fact = f"{INDEX} is nearly full. All of it still loads, with room for {room} more"
         yield new_finding("near-cut", fact, SHORTENING_ADVICE)
 
 
 def past_cut_spots(folder: Folder, load: Load) -> Iterator[Spot]:
-    yield Spot(next(part.line for part in load.parts if part.zone == "past-cut"), "the first of them")
-    if plain := [line for line in load.lines_in("past-cut") if not folder.named_in(line.text)]:
+    yield Spot(load.first_lost_line(), "the first of them")
+    if plain := folder.naming_no_note(load.lines_in("past-cut")):
         which = "a line"
         if len(plain) > 1:
             which = f"the first of {len(plain):,}"
@@ -2804,7 +2933,7 @@ def past_cut_spots(folder: Folder, load: Load) -> Iterator[Spot]:
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
-    told = {ARCHIVE, *folder.at_step_one, *folder.named_past_cut}
+    told = {ARCHIVE, *folder.at_step_one, *folder.named_in(folder.load.text_in("past-cut"))}
     for line in folder.load.lines_in(*DROPPED):
         for name in sorted(folder.named_in(line.text) - told):
             told.add(name)
@@ -2823,7 +2952,8 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
         in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
     for note in long_notes:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
-            yield one_of_many("long-file", note, None, f"only its later part links to {counted(len(late), 'note')}")
+            linked = counted(len(late), "note is", "notes are")
+            yield one_of_many("long-file", note, None, f"{linked} linked only from far down in it")
 
 
 def archive_findings(folder: Folder) -> Iterator[Finding]:
@@ -2914,9 +3044,11 @@ BLOCK_END_BY_OPENING = {
     LONE_TAG: r"\n[ \t]*\n",
 }
 
+BlockKind = Literal["text", "comment", "other"]  # text is a paragraph, a heading, a list item or a quote
 Zone = Literal["loaded", "past-cut", "frontmatter", "comment"]
 DROPPED: tuple[Zone, ...] = ("frontmatter", "comment")
 BODY: tuple[Zone, ...] = ("loaded", "past-cut")
+Loader = Literal["project", "subagent", "import"]  # as whose memory an index loads, unless a CLAUDE.md imports it
 
 
 class Part(NamedTuple):
@@ -2934,6 +3066,13 @@ class Load(NamedTuple):
     loaded: str
     size: IndexSize
     is_too_large: bool  # so that none of it loads
+
+    def first_lost_line(self) -> int:
+        """If all lines load, a number beyond any of theirs."""
+        return next((part.line for part in self.parts if part.zone == "past-cut"), sys.maxsize)
+
+    def text_in(self, zone: Zone) -> str:
+        return "\n".join(part.text for part in self.parts if part.zone == zone)
 
     def lines_in(self, *zones: Zone) -> Iterator[Part]:
         """Each line of these zones that is not blank."""
@@ -3018,29 +3157,41 @@ class BlockScanner:
         self.in_paragraph = False
         self.heading_end: re.Match[str] | None = None  # kept, or each paragraph would search afresh
 
-    def comment_blocks(self) -> Iterator[tuple[int, int]]:
-        """The span of each block that opens with a comment, and that no other block holds."""
-        last_comment = self.text.rfind("<!--")
-        while self.position <= last_comment:
+    def blocks(self, last_start: int) -> Iterator[tuple[BlockKind, int, int]]:
+        """The kind and the span of each block that no other holds, and that starts by this position."""
+        while self.position <= last_start:
             start = self.position
-            self.position = next_line_start(self.text, start)
-            line = self.text[start : self.position].rstrip("\n").expandtabs(4)
-            if self._continue_block(line):
-                continue
-            self.item_indent = None
-            self.in_paragraph = False
-            if starts_like(line, "    ", HEADING, RULE, DEFINITION):
-                continue
-            end_pattern = block_end_pattern(line.lstrip(" "))
-            if end_pattern is None:
-                self._open_text_block(line)
-                continue
-            end = re.compile(end_pattern).search(self.text, start)
-            if not end:
-                return
-            self.position = end.end()
-            if starts_like(line, " *<!--"):
-                yield start, self.position
+            kind = self._open_block()
+            while kind == "text" and self.position < len(self.text) and self._continue_block(self._next_line()):
+                self.position = next_line_start(self.text, self.position)
+            yield kind, start, self.position
+
+    def _next_line(self) -> str:
+        return self.text[self.position : next_line_start(self.text, self.position)].rstrip("\n").expandtabs(4)
+
+    def _open_block(self) -> BlockKind:
+        """Go past the block's first line or, if it holds no Markdown, past all of it."""
+        start = self.position
+        line = self._next_line()
+        self.position = next_line_start(self.text, start)
+        self.item_indent = None
+        self.in_paragraph = False
+        if starts_like(line, HEADING):
+            return "text"
+        if starts_like(line, " *$", "    ", RULE, DEFINITION):
+            return "other"
+        end_pattern = block_end_pattern(line.lstrip(" "))
+        if end_pattern is None:
+            self._open_text_block(line)
+            return "text"
+        end = re.compile(end_pattern).search(self.text, start)
+        if not end:
+            self.position = len(self.text)
+            return "other"
+        self.position = end.end()
+        if starts_like(line, " *<!--"):
+            return "comment"
+        return "other"
 
     def _continue_block(self, line: str) -> bool:
         """Give the line to the open block, if it belongs there."""
@@ -3075,7 +3226,9 @@ class BlockScanner:
 
 def comment_spans(text: str) -> Iterator[tuple[int, int]]:
     """What the client drops as comments: a whole block, or its comments if it has other text too."""
-    for start, end in BlockScanner(text).comment_blocks():
+    for kind, start, end in BlockScanner(text).blocks(last_start=text.rfind("<!--")):
+        if kind != "comment":
+            continue
         comments_end = text.rindex("-->", start, end) + len("-->")
         other_text = re.sub(COMMENT, "", text[start:comments_end]) + text[comments_end:end]
         if other_text.strip(BLANKS):
@@ -3246,6 +3399,9 @@ def names_by_slug(directory: str) -> dict[str, list[str]]:
     return names
 
 
+NamesIn = Callable[[str], dict[str, list[str]]]  # `names_by_slug`, with a cache
+
+
 class Namesakes(NamedTuple):
     """The directories that a folder may be named after."""
 
@@ -3253,22 +3409,33 @@ class Namesakes(NamedTuple):
     is_certain: bool  # that there is no other
 
 
-def directories_with(slug: str, names_in: Callable[[str], dict[str, list[str]]]) -> Namesakes:
-    """Slugs collide, so one cannot be decoded. Walk down instead, into each directory whose own slug continues it."""
-    start = re.match("(?P<drive>[A-Za-z]-)?-", slug)
+def directories_with(slug: str, names_in: NamesIn) -> Namesakes:
+    """The directories on this machine that have this slug."""
     on_windows = sys.platform == "win32"
-    if not start or (on_windows and slug.startswith("--")):  # no slug, or a share: we ask no other machine
-        return Namesakes([], False)
-    if on_windows != bool(start["drive"]):  # made on another kind of machine
-        return Namesakes([], True)
+    has_drive = bool(re.match("[A-Za-z]--", slug))
+    is_slug = has_drive or slug.startswith("-")
+    is_share = on_windows and slug.startswith("--")  # we ask no other machine
+    if not is_slug or is_share:
+        return Namesakes([], is_certain=False)
+    if has_drive != on_windows:  # it was made on another kind of machine
+        return Namesakes([], is_certain=True)
+
     top = "/"
-    if on_windows:
+    if has_drive:
         top = slug[0].upper() + ":\\"
     was_cut = len(slug) > MAX_SLUG
-    pending = [(top, slug[len(top) : MAX_SLUG])]
+    found = walk_down(top, slug[len(top) : MAX_SLUG], was_cut, names_in)
+    if was_cut:
+        return directory_with_hash(slug, found.directories, found.is_certain)
+    return found
+
+
+def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> Namesakes:
+    """Slugs collide, so one cannot be decoded. Enter each directory whose own slug continues it instead."""
+    pending = [(top, slug_below)]  # a directory, and the rest of the slug
     visited = set()  # symlinks can lead to one directory in countless ways
     found = []
-    certain = True
+    is_certain = True
     while pending:
         directory, rest = pending.pop()
         step = (identity(directory), rest)
@@ -3279,17 +3446,21 @@ def directories_with(slug: str, names_in: Callable[[str], dict[str, list[str]]])
             found.append(directory)
             continue
         try:
-            names = names_in(directory)
+            for name, remainder in ways_on(names_in(directory), rest, was_cut):
+                pending.append((os.path.join(directory, name), remainder))
         except OSError:
-            certain = False
-            continue
-        fitting = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
-        if was_cut:
-            fitting += [own for own in names if f"{own}-".startswith(rest)]
-        pending += [(os.path.join(directory, it), rest[len(own) + 1 :]) for own in fitting for it in names.get(own, ())]
-    if was_cut:
-        return directory_with_hash(slug, found, certain)
-    return Namesakes(sorted(found), certain)
+            is_certain = False
+    return Namesakes(sorted(found), is_certain)
+
+
+def ways_on(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[tuple[str, str]]:
+    """Each name with which the rest of a slug may start, and what is left of the slug after it."""
+    slugs = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
+    if was_cut:  # perhaps in the middle of a name
+        slugs += [slug for slug in names if f"{slug}-".startswith(rest)]
+    for slug in slugs:
+        for name in names.get(slug, ()):
+            yield name, rest[len(f"{slug}-") :]
 
 
 def directory_with_hash(slug: str, tops: list[str], is_certain: bool) -> Namesakes:
@@ -3316,6 +3487,7 @@ MANAGED_DIRECTORY = {
 }.get(sys.platform, "/etc/claude-code")
 MOVED = "autoMemoryDirectory"
 BLOCK_READS = "blockReadsOutsideWorkingDirectories"  # under `permissions`
+EXCLUDES = "claudeMdExcludes"
 TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict, "permissions": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
 DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
@@ -3365,12 +3537,14 @@ class Settings:
     """The client's settings files. Each is read once, and a broken one becomes a warning."""
 
     def __init__(self) -> None:
-        self.warnings: list[Problem] = []
+        self._faults: defaultdict[str, list[str]] = defaultdict(list)  # by file
         self._read = cache(self._read_file)
+        self._project_files = cache(self._find_project_files)
         self.rules = cache(self._rules)
         self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
         self.configs = {self.config}
-        users = self._read(os.path.join(self.config, "settings.json"))
+        self._first_file = os.path.join(self.config, "settings.json")
+        users = self._read(self._first_file)
         self.variables: Rules = defaultdict(Setting)
         for name in ("CLAUDE_CONFIG_DIR", DISABLE_MEMORY, DISABLE_INSTRUCTIONS, *BARE_MODES):
             self.variables[name] = users.get(name, Setting(os.environ.get(name, ""), "the environment"))
@@ -3381,17 +3555,28 @@ class Settings:
             self.configs.add(self.config)
         elif moved.value and "CLAUDE_CONFIG_DIR" in users:
             fact = "Claude Code takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory"
-            self.warnings.append(Problem(moved.file, f"{fact}; give an absolute path"))
+            self._faults[moved.file].append(f"{fact}; give an absolute path")
         self.user = os.path.join(self.config, "settings.json")
         drop_ins = glob(os.path.join(MANAGED_DIRECTORY, "managed-settings.d", "*.json"))
         self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json"), *sorted(drop_ins)]
 
-    def _rules(self, start: str) -> Rules:
-        """Those for a conversation that starts in this directory."""
+    def warnings(self, start: str) -> Iterator[Problem]:
+        """About the files that hold for a conversation that starts in this directory, and about no others."""
+        for file in self._first_file, self.user, *self._project_files(start), *self.managed:
+            self._read(file)
+            for fault in self._faults[file]:
+                yield Problem(file, fault)
+
+    def _find_project_files(self, start: str) -> list[str]:
         project = locate_project(start)
         files = [os.path.join(project.start, ".claude", name) for name in ("settings.json", "settings.local.json")]
         if shares_local_settings(project.root):
             files.append(os.path.join(project.root, ".claude", "settings.local.json"))
+        return files
+
+    def _rules(self, start: str) -> Rules:
+        """Those for a conversation that starts in this directory."""
+        files = self._project_files(start)
         rules = self.variables.copy()
         for file in (self.user, *files, *self.managed):  # the weakest first
             for key, setting in self._read(file).items():
@@ -3409,7 +3594,7 @@ class Settings:
             if more or not isinstance(content, dict):
                 raise ReachError("not a JSON object")
         except FAILURES as error:
-            self.warnings.append(Problem(file, f"this settings file was ignored: {cause_of(error)}"))
+            self._faults[file].append(f"this settings file was ignored: {cause_of(error)}")
             return {}
         return {key: Setting(str(value), file) for key, value in self._values_in(content, file).items()}
 
@@ -3420,11 +3605,13 @@ class Settings:
             if isinstance(content.get(key), expected_type):
                 values[key] = content[key]
             elif content.get(key) is not None:
-                self.warnings.append(Problem(file, f"{key} has the wrong type, and was ignored; correct it"))
+                self._faults[file].append(f"{key} has the wrong type, and was ignored; correct it")
         if values.get(MOVED):
             values[MOVED] = self._folder_meant(values[MOVED], file)
         if values.pop("permissions", {}).get(BLOCK_READS) is True:  # and no other file can switch it off again
             values[BLOCK_READS] = True
+        if content.get(EXCLUDES):
+            values[EXCLUDES] = True
         for name, value in values.pop("env", {}).items():
             if name.startswith("CLAUDE_"):
                 values[name] = value
@@ -3437,13 +3624,16 @@ class Settings:
             is_not_below_home = written.startswith("~") and first_step in (".", "..")
             if os.path.isabs(path) and not is_not_below_home:
                 return path
-        advice = f"Claude Code ignores this {MOVED}; give a folder that is absolute or under ~/"
-        self.warnings.append(Problem(file, advice))
+        self._faults[file].append(f"Claude Code ignores this {MOVED}; give a folder that is absolute or under ~/")
         return ""
 
 
 def stranded_findings(cause: str, advice: str) -> tuple[Finding, ...]:
     return (new_finding("stranded", f"nothing loads these notes, as {cause}", advice),)
+
+
+def is_on(variable: Setting) -> bool:
+    return variable.value.strip().lower() in YES
 
 
 def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
@@ -3452,9 +3642,8 @@ def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
     if not subagent:
         names.append(DISABLE_INSTRUCTIONS)
     for name in names:
-        variable = rules[name]
-        if variable.value.strip().lower() in YES:
-            return stranded_findings(f"{name} is set in {variable.file}", "To load them, unset it.")
+        if is_on(rules[name]):
+            return stranded_findings(f"{name} is set in {rules[name].file}", "To load them, unset it.")
     enabled = rules["autoMemoryEnabled"]
     if enabled.value == "False" and rules[DISABLE_MEMORY].value.strip().lower() not in NO:
         return stranded_findings(
@@ -3482,7 +3671,155 @@ def is_move_distrusted(rules: Rules) -> bool:
 
 
 # ======================================================================================
-# The client's ways, part 4: which folder a conversation uses
+# The client's ways, part 4: an index that CLAUDE.md imports
+# ======================================================================================
+
+
+# To miss an import only leaves the usual cut, but to claim one falsely would hide lines that do not load.
+# So wherever the client's reading is in doubt, there is no import.
+
+INSTRUCTION_FILES = ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
+IMPORT_DEPTH = 4  # the client follows no fifth import in a row
+MAX_IMPORTS = 1000  # to follow from one directory
+IMPORT = r"""(?x)
+    (?<![^ \t\n]) @                                   # As in @docs/a.md, after white space.
+    (?= ~/ | [-./0-9A-Za-z] ) (?! // | \S*/_ )        # It starts plainly, names no server and opens no emphasis.
+    ( [^\s\#*<\\[\]]*? \.[mM][dD] )
+    (?: \#\S* | [.,;:!?)]* ) (?![^ \t\n])             # An anchor or punctuation is no part of it.
+"""
+MARGIN_MARKS = r"[-+*>\d.) \t]"  # of the lists and quotes that a line stands in
+NO_PROSE = rf"""(?mx)
+      {CODE_SPAN}
+    | (?! ^ {MARGIN_MARKS}* < )                               # In mid-line,
+      (?: <!--.*?--> | </?\w[^<>'"`\n]*> | \]\([^()\s]*\) )   # a plain comment, tag or link target is skipped.
+    | (?: ^ {MARGIN_MARKS}* (?: ``` | ~~~ | < | \[.*?\]: )    # From a nested fence, HTML or link definition,
+        | ^ {MARGIN_MARKS}*? (?: \t | [ ]{{4}} )              # from what may be nested code,
+        | ` | \\[` ] | <[\w!?/] | !\[ | \]\(                  # and from other markup that is not so plain,
+      )
+      [\s\S]*? (?= \n\n\S | \Z )                              # all is, up to a blank line and an unindented one.
+"""
+
+
+class Import(NamedTuple):
+    path: str
+    importer: str
+
+
+def imports_in(text: str) -> list[str]:
+    """The Markdown files that a text imports, as it spells them."""
+    body = with_unix_newlines(text[frontmatter_end(text) :])
+    if not re.search(IMPORT, body):  # as in most files, and the patterns below are slow to compile
+        return []
+    prose = []
+    for kind, start, end in BlockScanner(body).blocks(last_start=body.rfind("@")):
+        if kind == "text":
+            prose.append(body[start:end])
+        else:
+            prose.append("\n")
+    return re.findall(IMPORT, re.sub(NO_PROSE, "code", "".join(prose)))
+
+
+def imports_from(files: Sequence[str], within: str | None) -> list[Import]:
+    """Each import that these files lead to, in the client's order: depth first, and no file twice."""
+    imports = []
+    seen: set[str] = set()
+    pending: list[tuple[str, str | None, int]] = [(file, None, 0) for file in reversed(files)]
+    while pending and len(seen) < MAX_IMPORTS:
+        file, importer, depth = pending.pop()
+        if (key := identity(file)) in seen or (importer and needs_approval(file, within)):
+            continue
+        seen.add(key)
+        text = instructions_in(file)
+        if text is None:
+            continue
+        if importer:
+            imports.append(Import(file, importer))
+        if depth < IMPORT_DEPTH:
+            pending += [(path, file, depth + 1) for path in reversed(paths_imported_by(file, text))]
+    return imports
+
+
+def needs_approval(path: str, within: str | None) -> bool:
+    """A project's import does if it leaves that directory. Whether it was approved, we cannot see."""
+    return within is not None and not (lies_in(path, within) and lies_in(os.path.realpath(path), within))
+
+
+def instructions_in(file: str) -> str | None:
+    """The text of a regular file that the client would load."""
+    if os.path.isfile(file):
+        with suppress(*FAILURES):
+            data, size = read_start(file, MAX_INDEX)
+            if size <= MAX_INDEX:
+                return data.decode("utf-8-sig", "replace")
+    return None
+
+
+def paths_imported_by(file: str, text: str) -> list[str]:
+    directory = os.path.dirname(os.path.realpath(file))
+    paths = [expand_home(to_disk(written)) for written in imports_in(text)[:MAX_IMPORTS]]
+    return [os.path.normpath(os.path.join(directory, path)) for path in paths]
+
+
+def are_imports_off(rules: Rules) -> bool:
+    """We do not work out which files EXCLUDES matches, so it may be any."""
+    return bool(rules[EXCLUDES].value) or any(is_on(rules[name]) for name in (DISABLE_INSTRUCTIONS, *BARE_MODES))
+
+
+class Imports:
+    """What the CLAUDE.md files on this machine import. Each directory's are read once."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.settings = settings
+        self._home = os.path.realpath(os.path.expanduser("~"))
+        self._config = os.path.realpath(settings.config)
+        self._users_file = os.path.join(settings.config, "CLAUDE.md")
+        self._imports_from = cache(imports_from)
+        self._instructions_of = cache(self._find_instructions)
+
+    def importer_of(self, place: Place) -> str | None:
+        """Which file imports this folder's index? Nothing else answers that."""
+        index = os.path.realpath(os.path.join(place.path, INDEX))
+        imports = []
+        if place.project is None or belongs_to(index, place.project):  # or else its conversations start elsewhere
+            imports += self.of_directories(os.path.dirname(index))
+        imports += self.of_user(place.project or OUTSIDE_PROJECTS)
+        return next((found.importer for found in imports if same_place(found.path, index)), None)
+
+    def of_user(self, start: str) -> list[Import]:
+        """For a conversation that starts in this directory."""
+        return self._loaded((self._users_file,), start, within=None)
+
+    def of_directories(self, lowest: str) -> Iterator[Import]:
+        """Of this real path and each directory above it, for a conversation that starts in that directory."""
+        for directory in upwards(lowest):
+            holds_all_projects = lies_in(self._home, directory)  # so its imports need an approval in each
+            if holds_all_projects or lies_in(directory, self._config):
+                continue
+            files = self._instructions_of(directory)
+            agents = os.path.join(directory, "AGENTS.md")
+            if os.path.exists(agents) and not any(map(self._instructions_of, upwards(lowest))):
+                files = (agents,)
+            yield from self._loaded(files, directory, within=directory)
+
+    def _find_instructions(self, directory: str) -> tuple[str, ...]:
+        """Any of these, also further up, keeps the client from reading an AGENTS.md."""
+        files = [os.path.join(directory, name) for name in INSTRUCTION_FILES]
+        return tuple(file for file in files if os.path.lexists(file) and not same_place(file, self._users_file))
+
+    def _loaded(self, files: tuple[str, ...], start: str, within: str | None) -> list[Import]:
+        imports = self._imports_from(files, within)
+        if imports and are_imports_off(self.settings.rules(start)):
+            return []
+        return imports
+
+
+def belongs_to(path: str, project: str) -> bool:
+    """Whether it lies in that project or in a worktree of it."""
+    return lies_in(path, project) or locate_project(path).root == project
+
+
+# ======================================================================================
+# The client's ways, part 5: which folder a conversation uses
 # ======================================================================================
 
 
@@ -3522,10 +3859,11 @@ class Finder:
     def __init__(self, here: str | None) -> None:
         self.here = here
         self.settings = Settings()
+        self.imports = Imports(self.settings)
         self.projects = os.path.join(self.settings.config, "projects")
         self.unsearchable: list[str] = []
         self.used_from = cache(self._used_from)
-        self.survey = cache(partial(survey_machine, here))  # made once, and only if it is needed
+        self.survey = cache(partial(survey_machine, self))  # made once, and only if it is needed
         # One old folder may be compared with many projects' folders, and many old ones with one project's.
         self.folders_by_name = cache(partial(folders_by_name, self))
         self.notes_in = cache(notes_in)
@@ -3561,6 +3899,15 @@ class Finder:
         project = locate_project(directory)
         places = [self.used_from(start) for start in (directory, project.checkout, project.root)]
         return next((place for place in places if holds_any(place.path, INDEX)), places[0])
+
+    def with_import(self, place: Place) -> Place:
+        """An index that is imported loads, whatever keeps it from loading as auto memory."""
+        if importer := self.imports.importer_of(place):
+            return place._replace(findings=(), imported_by=importer)
+        return place
+
+    def knows_as_memory(self, path: str) -> bool:
+        return identity(path) in self.survey().places
 
     def is_first_conversation(self, start: str) -> bool:
         """Whether none has left a transcript yet. Those go by the directory of the start, not by its project."""
@@ -3604,7 +3951,7 @@ class Finder:
 
 
 # ======================================================================================
-# The client's ways, part 5: every folder on the machine
+# The client's ways, part 6: every folder on the machine
 # ======================================================================================
 
 
@@ -3646,19 +3993,19 @@ class Survey(NamedTuple):
     in_use: dict[str, Place]  # by some conversation or subagent
     strays: dict[str, Stray]  # the unused ones whose destination is known
     orphans: list[Orphan]
-    warnings: list[Problem]  # about any project's settings
+    projects: list[str]  # the directories that it has looked into
 
 
-def survey_machine(here: str | None) -> Survey:
-    finder = Finder(here)  # of its own, so that a run on one project is not warned of another's settings
+def survey_machine(finder: Finder) -> Survey:
     names_in = cache(names_by_slug)  # most slugs start alike
     namesakes = {folder: directories_with(slug, names_in) for folder, slug in finder.default_folders.items()}
+    projects = [finder.here or OUTSIDE_PROJECTS]
+    projects += [directory for found in namesakes.values() for directory in found.directories]
 
     # First, all that some conversation or subagent loads.
-    used = [*subagents_in(finder, finder.settings.config, None), *used_in(finder, here or OUTSIDE_PROJECTS)]
-    for directories, _ in namesakes.values():
-        for directory in directories:
-            used += used_in(finder, directory)
+    used = list(subagents_in(finder, finder.settings.config, None))
+    for project in projects:
+        used += used_in(finder, project)
     in_use = distinct(used)
     loaded_indexes = {identity(os.path.join(place.path, INDEX)) for place in used}
 
@@ -3673,6 +4020,8 @@ def survey_machine(here: str | None) -> Survey:
                 places[key] = places[key]._replace(project=None)
         elif identity(os.path.join(folder, INDEX)) in loaded_indexes:  # through a link to that file
             places[key] = Place(folder)
+        elif finder.imports.importer_of(Place(folder)):
+            places[key] = in_use[key] = Place(folder)
         elif holds_memory(folder):
             places[key], stray = judge_unused(finder, folder, found)
             if stray:
@@ -3682,7 +4031,7 @@ def survey_machine(here: str | None) -> Survey:
 
     everything = [*places.values(), *map(Place, finder.unsearchable)]  # reading those will say what is wrong
     not_empty = [place._replace(discovered=True) for place in everything if holds_memory(place.path)]
-    return Survey(distinct(not_empty), in_use, strays, orphans, finder.settings.warnings)
+    return Survey(distinct(not_empty), in_use, strays, orphans, projects)
 
 
 def used_in(finder: Finder, directory: str) -> Iterable[Place]:
@@ -3921,7 +4270,7 @@ def lines_of(folder: str, name: str) -> list[str] | None:
         return None
     lines = without_our_lines(exact_text(data)).split("\n")
     if name == ARCHIVE and is_ours(data):
-        lines = [line.text for line in label_lines(Folder(Place(folder), "bytes")) if line.label == "theirs"]
+        lines = [line.text for line in Folder(Place(folder), "bytes").archive_lines if line.label == "theirs"]
     return [line.rstrip() for line in lines if line.strip()]
 
 
@@ -4081,14 +4430,12 @@ def targets_of(link: str) -> Iterator[str]:
 
 
 DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
-PROJECT_MARKS = (".git", ".claude")
 
-# A directory with an index is a memory folder, unless it is a project that has a MEMORY.md of its own.
-Kind = Literal["memory", "project", "index and marks", "index alone", "unclear"]
+Kind = Literal["project", "folder", "index", "project or folder"]
 
 
 class Meaning(NamedTuple):
-    """What an argument stands for: a memory folder, or else a refusal."""
+    """What an argument was taken for, and the memory folder that it stands for, or else a refusal."""
 
     path: str
     kind: Kind
@@ -4105,22 +4452,25 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
         directory = working_directory()
         if start:
             directory = absolute(os.fspath(start))
+        finder = Finder(directory)
         if everywhere:
-            return sorted(survey_machine(directory).places.values())
+            return sorted(map(finder.with_import, finder.survey().places.values()))
         if directory is None:
             raise ReachError(DELETED_DIRECTORY)
-        place = Finder(directory).current(directory)
+        place = finder.current(directory)
         if holds_memory(place.path):
-            return [place]
+            return [finder.with_import(place)]
         return []
 
 
 def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
+    """A Place is taken as it is. Of a path, all that a Place tells is first worked out."""
     if not isinstance(folder, Place):
-        meaning = meaning_of(Finder(working_directory()), absolute(os.fspath(folder)))
+        finder = Finder(working_directory())
+        meaning = meaning_of(finder, absolute(os.fspath(folder)))
         if meaning.place is None:
             raise ReachError(meaning.refusal)
-        folder = meaning.place
+        folder = finder.with_import(meaning.place)
     require_folder(folder.path, may_lack_index=folder.discovered)
     return folder
 
@@ -4141,26 +4491,32 @@ def working_directory() -> str | None:
         return None
 
 
-def kind_of(path: str) -> Kind:
-    """What a directory looks like, by its own contents. A wrong guess could write to the wrong folder."""
-    is_marked = holds_any(path, *PROJECT_MARKS)
+def has_project_marks(path: str) -> bool:
+    return holds_any(path, ".git", ".claude")
+
+
+def looks_like_memory(path: str) -> bool:
+    """By its own contents and its name. A project may have a MEMORY.md too."""
     if holds_any(path, INDEX):
-        if is_marked:
-            return "index and marks"
-        return "index alone"
+        return is_under_projects(path) or not has_project_marks(path)
     if holds_any(path, ARCHIVE, BACKUPS):
-        return "memory"
-    if is_marked:
-        return "project"
-    if os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES:
-        return "memory"
+        return True
+    has_memory_name = os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
+    return has_memory_name and not has_project_marks(path)
+
+
+def looks_like_project(path: str) -> bool:
+    """Whether a directory can only stand for its project. A wrong guess could write to the wrong folder."""
+    if holds_any(path, INDEX) or looks_like_memory(path):
+        return False
+    if has_project_marks(path):
+        return True
     try:
         names = os.listdir(path)
     except OSError:  # the trouble comes up again, as this one folder's, when it is read
-        return "unclear"
-    if is_top_of_project(path) or not any(is_markdown(name) or name == "memory" for name in names):
-        return "project"
-    return "unclear"
+        return False
+    may_hold_notes = any(is_markdown(name) or name == "memory" for name in names)
+    return is_top_of_project(path) or not may_hold_notes
 
 
 def is_top_of_project(path: str) -> bool:
@@ -4172,23 +4528,32 @@ def is_top_of_project(path: str) -> bool:
 def meaning_of(finder: Finder, path: str) -> Meaning:
     """What a person means by an absolute path: that folder, an index's folder, or a project's."""
     if os.path.basename(path) == INDEX and not os.path.isdir(path):
-        return Meaning(path, "memory", named_place(finder, os.path.dirname(path)))
-    kind = kind_of(path)
-    if kind == "project":
+        return Meaning(path, "index", named_place(finder, os.path.dirname(path)))
+    if looks_like_project(path):
         return meaning_of_project(finder, path)
-    if kind in ("index and marks", "index alone") and (memory := memory_elsewhere(finder, path, kind)):
-        choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
-        return Meaning(path, kind, None, f"this project has a {INDEX} of its own; {choice}")
-    return Meaning(path, kind, named_place(finder, path))
+
+    # Many projects have a MEMORY.md of their own. To take one for an index would write into a repository.
+    if holds_any(path, INDEX) and may_be_a_project(finder, path):
+        memory = likely_memory_of(finder, path)
+        if memory and not finder.knows_as_memory(path):
+            choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
+            return Meaning(path, "project or folder", None, f"this project has a {INDEX} of its own; {choice}")
+    return Meaning(path, "folder", named_place(finder, path))
 
 
 def named_place(finder: Finder, path: str) -> Place:
     if is_under_projects(path) and (surveyed := finder.survey().places.get(identity(path))):
         return surveyed._replace(path=path, discovered=False, named=True)
-    if parent_name(path) in AGENT_SCOPES:
-        owner = os.path.dirname(os.path.dirname(os.path.dirname(path)))  # of the .claude that holds it
+    if owner := owner_of_subagent(path):
         return Place(path, None, switched_off(finder.settings.rules(owner), subagent=True), named=True)
     return Place(path, named=True)
+
+
+def owner_of_subagent(path: str) -> str | None:
+    """If this is a subagent's folder, the directory whose .claude holds it."""
+    if parent_name(path) in AGENT_SCOPES:
+        return os.path.dirname(os.path.dirname(os.path.dirname(path)))
+    return None
 
 
 def meaning_of_project(finder: Finder, directory: str) -> Meaning:
@@ -4200,20 +4565,22 @@ def meaning_of_project(finder: Finder, directory: str) -> Meaning:
         refusal = f"{directory} is no memory folder; you may mean {os.path.join(directory, 'memory')}"
     elif holds_any(directory, INDEX):
         refusal += f". To mean the {INDEX} in this directory, give that file's name"
-    elif outer := project_around(finder.here, directory):
+    elif outer := project_around(finder, directory):
         refusal += f". It lies inside {outer}, which has memory; give that instead"
     return Meaning(directory, "project", None, refusal)
 
 
 def meaning_of_here(finder: Finder) -> Meaning:
     if finder.here is None:
-        return Meaning("", "unclear", None, DELETED_DIRECTORY)
-    return meaning_of_project(finder, finder.here)
+        return Meaning("", "folder", None, DELETED_DIRECTORY)
+    meaning = meaning_of_project(finder, finder.here)
+    if meaning.refusal:
+        return meaning._replace(refusal=f"{meaning.refusal}. To see every memory folder, run `check --all`")
+    return meaning
 
 
-def project_around(here: str | None, directory: str) -> str | None:
+def project_around(finder: Finder, directory: str) -> str | None:
     """The nearest directory above this one, short of the home directory, that has memory."""
-    finder = Finder(here)  # of its own, as the settings of those directories do not hold in this one
     for outer in upwards(os.path.dirname(directory)):
         if same_place(outer, os.path.expanduser("~")):
             break
@@ -4223,22 +4590,21 @@ def project_around(here: str | None, directory: str) -> str | None:
     return None
 
 
-def memory_elsewhere(finder: Finder, path: str, kind: Kind) -> str | None:
-    """If a directory with a MEMORY.md may be a project, the folder that looks like its memory.
+def may_be_a_project(finder: Finder, path: str) -> bool:
+    """Whether it is marked as one, or a conversation that starts there would get a folder named after it."""
+    if has_project_marks(path):
+        return True
+    return is_top_of_project(path) and not finder.settings.rules(path)[MOVED].value
 
-    Many projects have a MEMORY.md of their own. To take one for an index would write into a repository.
-    """
-    is_marked = kind == "index and marks"
-    would_have_own_memory = is_top_of_project(path) and not finder.settings.rules(path)[MOVED].value
-    if not (is_marked or would_have_own_memory):
+
+def likely_memory_of(finder: Finder, project: str) -> str | None:
+    """Its folder or, if that is empty, one that it may have left behind."""
+    own = finder.current(project).path
+    if holds_memory(own):
+        return own
+    if not has_project_marks(project) and not holds_more_than_notes(project):  # then a guess is too little to go by
         return None
-    folders = [finder.current(path).path]
-    if is_marked or holds_more_than_notes(path):
-        folders += [stray.path for stray in strays_of(finder, path)]
-    memory = next(filter(holds_memory, folders), None)
-    if memory is None or identity(path) in finder.survey().places:  # a folder that the client uses is never in doubt
-        return None
-    return memory
+    return next((stray.path for stray in strays_of(finder, project)), None)
 
 
 def holds_more_than_notes(path: str) -> bool:
@@ -4262,7 +4628,7 @@ def require_folder(path: str, may_lack_index: bool) -> None:
         return
     if holds_any(path, f"memory/{INDEX}"):
         raise ReachError(f"there is no {INDEX} here; you may mean {os.path.join(path, 'memory')}")
-    if kind_of(path) == "unclear":
+    if not looks_like_memory(path) and not looks_like_project(path):
         outer = locate_project(path).checkout
         raise ReachError(f"there is no {INDEX} here. It lies inside the project {outer}; give that instead")
     raise ReachError(f"there is no {INDEX} here, so nothing loads its notes. {missing_index_advice(path)}")
@@ -4277,30 +4643,42 @@ def argument_for(finder: Finder, place: Place) -> str:
     return os.path.join(place.path, INDEX)
 
 
-def pair_of(finder: Finder, old: Meaning, new: Meaning) -> Stray | None:
-    """What `check OLD_FOLDER PROJECT` says, if these two arguments are a memory folder and a project."""
-    if old.place is None or not can_be_old_folder(old.kind, old.place.path):
+def pair_of(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
+    """What `check OLD_FOLDER PROJECT` says, if these two arguments are a memory folder and another's project."""
+    old = old_folder_in(first)
+    if old is None or not is_new_project(finder, second, old):
         return None
-    destination = finder.current(new.path).path
-    if not can_be_new_project(finder, new, old.place) or same_place(old.place.path, destination):
+    destination = finder.current(second.path).path
+    if same_place(old.path, destination):
         return None
-    return Stray(old.place.path, destination, new.path)
+    return Stray(old.path, destination, second.path)
 
 
-def can_be_old_folder(kind: Kind, path: str) -> bool:
-    """A source tree cannot, and a subagent's folder is no project's."""
-    is_memory = kind in ("memory", "index alone") or (kind == "index and marks" and is_under_projects(path))
-    return is_memory and parent_name(path) not in AGENT_SCOPES and holds_memory(path)
+def old_folder_in(meaning: Meaning) -> Place | None:
+    """The folder, if a project may have left it behind. A source tree or a subagent's folder is none."""
+    place = meaning.place
+    if place is None or owner_of_subagent(place.path) or not holds_memory(place.path):
+        return None
+    if meaning.kind == "index" or (meaning.kind == "folder" and looks_like_memory(place.path)):
+        return place
+    return None
 
 
-def can_be_new_project(finder: Finder, new: Meaning, old: Place) -> bool:
-    if lies_in(new.path, finder.projects):  # a memory folder's parent is a likely slip
+def is_new_project(finder: Finder, meaning: Meaning, old: Place) -> bool:
+    if lies_in(meaning.path, finder.projects):  # a memory folder's parent is a likely slip
         return False
-    if new.kind == "project" or new.place is None:  # the latter is a project with a MEMORY.md of its own
+    if meaning.kind in ("project", "project or folder"):
         return True
-    # A repository with an index may be a second memory folder to check, so the first must be in need of a project.
-    is_in_use = identity(new.path) in finder.survey().places
-    return new.kind == "index and marks" and not is_in_use and NO_PROJECT in old.findings
+    # A repository with an index may be just a second folder to check, so the first must be in need of a project.
+    is_repository_with_index = has_project_marks(meaning.path) and holds_any(meaning.path, INDEX)
+    return is_repository_with_index and NO_PROJECT in old.findings and not finder.knows_as_memory(meaning.path)
+
+
+def indexes_imported_in(finder: Finder, directory: str) -> Iterator[Place]:
+    """The folders whose indexes a conversation in this directory gets through a CLAUDE.md."""
+    for found in *finder.imports.of_directories(os.path.realpath(directory)), *finder.imports.of_user(directory):
+        if os.path.basename(found.path) == INDEX:
+            yield Place(os.path.dirname(found.path), imported_by=found.importer)
 
 
 # ======================================================================================
@@ -4515,6 +4893,7 @@ class Mention(NamedTuple):
     line: int | None
     names: str
     fate: Fate  # every line of a note counts as loaded
+    loads_even_so: bool = False  # it is past the cut only by the count in bytes
 
 
 class Why(NamedTuple):
@@ -4535,7 +4914,8 @@ def first_mentions(folder: Folder, source: str, name: str) -> dict[Fate, Mention
             if len(candidates) > 1:
                 fate = "ambiguous"
             if name in candidates:
-                first.setdefault(fate, Mention(source, line.line, name, fate))
+                loads_even_so = fate == "past-cut" and line.line < folder.real_load.first_lost_line()
+                first.setdefault(fate, Mention(source, line.line, name, fate, loads_even_so))
     return first
 
 
@@ -4617,7 +4997,7 @@ class Report(NamedTuple):
     listing: Listing | None = None
     prefixes: Sequence[PrefixMatch] = ()
     archived: Archived | None = None
-    reach: Reach | None = None  # for a hook, which needs no whole audit
+    reach: Reach = Reach(0, 0, 0)  # for a hook, which needs no whole audit
     findings: Sequence[Finding] = ()  # those to tell where there is no audit
     unread: Sequence[Problem] = ()  # errors that give away a note's name
     error: str | None = None
@@ -4634,6 +5014,8 @@ class Run(NamedTuple):
     handovers: Sequence[Handover] = ()  # for the strays that are no guess, unless every folder was asked for
     pair: Stray | None = None  # if the arguments were OLD_FOLDER PROJECT
     retirement: Retirement | None = None  # if the one folder asked for has no project
+    unchecked: Sequence[Place] = ()  # the folders whose indexes a project imports, and which this run did not cover
+    own_folder: str | None = None  # for a hook, the one that its conversation uses
     searched: Sequence[str] = ()  # under --all, the client's directories,
     profiles: Sequence[str] = ()  # and the others beside them
 
@@ -4670,9 +5052,6 @@ Colour = Literal["bold", "red", "yellow", "green"]
 ANSI_BY_COLOUR: dict[Colour, int] = {"bold": 1, "red": 31, "green": 32, "yellow": 33}
 GAP = "  "  # between columns
 ELLIPSIS = "..."
-COMMA = ", "
-MOST_CONTINUED = 4  # rows that may go on in another line; the worst come last, and get those
-COST_OF_A_LINE = 3  # a name that needs a line to itself is as bad as this many rows that are cut short
 
 
 class Phrase(NamedTuple):
@@ -4685,7 +5064,7 @@ class Row(NamedTuple):
 
     name: str
     figure: Phrase
-    phrases: list[Phrase]  # the gravest first, as the last may not fit
+    phrases: list[Phrase]
     remarks: Sequence[str] = ()  # each gets a line under it
 
 
@@ -4693,6 +5072,15 @@ def visible(text: str) -> str:
     """Names and text come from files, so nothing in them may steer the terminal."""
     escapes = {ord(character): ascii(character)[1:-1] for character in set(text) if not character.isprintable()}
     return text.translate(escapes)
+
+
+def width_of(character: str) -> int:
+    """In a terminal's columns. An accent of its own, or the rest of a Korean syllable, joins the letter before it."""
+    if category(character) in ("Mn", "Me") or "\u1160" <= character <= "\u11ff":
+        return 0
+    if east_asian_width(character) in ("W", "F"):
+        return 2
+    return 1
 
 
 def with_tilde(path: str) -> str:
@@ -4721,23 +5109,27 @@ class Screen:
             return sys.maxsize
         from shutil import get_terminal_size
 
-        return get_terminal_size().columns
+        return get_terminal_size().columns or 80  # before Python 3.11, it passes on a terminal's 0 for "unknown"
 
     def showable(self, text: str) -> str:
         return visible(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
     def columns(self, text: str) -> int:
-        """How much of a line a text takes. A Chinese character, for one, takes two columns."""
-        shown = self.showable(text)
-        return len(shown) + sum(east_asian_width(character) in ("W", "F") for character in shown)
+        return sum(map(width_of, self.showable(text)))
 
-    def clipped(self, text: str, room: int) -> str:
-        if self.columns(text) <= room:
+    def start_of(self, text: str, room: int) -> str:
+        """As much of a text as fits, but at least one character."""
+        used = 0
+        for length, character in enumerate(text):
+            used += self.columns(character)
+            if used > room and length:
+                return text[:length]
+        return text
+
+    def clipped(self, text: str) -> str:
+        if self.columns(text) <= self.width:
             return text
-        text = text[:room]
-        while text and self.columns(text + ELLIPSIS) > room:
-            text = text[:-1]
-        return text + ELLIPSIS
+        return self.start_of(text, self.width - len(ELLIPSIS)) + ELLIPSIS
 
     def phrases(self, *phrases: Phrase) -> None:
         """Print one line as it is, however long."""
@@ -4751,6 +5143,13 @@ class Screen:
     def line(self, text: str = "", colour: Colour | None = None) -> None:
         self.phrases(Phrase(text, colour))
 
+    def long_name(self, text: str) -> None:
+        """Print all of it, in as many lines as it takes."""
+        while text:
+            start = self.start_of(text, self.width)
+            self.line(start)
+            text = text.removeprefix(start)
+
     def prose(self, text: str, colour: Colour | None = None, *, lead: str = "") -> None:
         """Print sentences after a lead, such as an indent. A terminal gets them wrapped, and ~ for the home."""
         lines = [lead + text]
@@ -4759,7 +5158,7 @@ class Screen:
 
             home = os.path.expanduser("~")
             short = re.sub(rf"(?<!\S){re.escape(home)}(?=[/\\])", "~", text)
-            indent = " " * min(len(lead), self.width // 2)
+            indent = " " * min(self.columns(lead), self.width // 2)
             wrapper = TextWrapper(self.width, lead, indent, break_long_words=False, break_on_hyphens=False)
             lines = wrapper.wrap(self.showable(short))
         for line in lines:
@@ -4795,69 +5194,38 @@ def more_text(number: int) -> str:
 
 
 def print_rows(out: Screen, rows: Sequence[Row]) -> None:
-    """Of the rows whose phrases do not fit, the last few go on in another line, and the others end in dots."""
+    """A name that is too long for its column stands above its row. Phrases that do not fit go on below the first."""
     figure_width = max(len(row.figure.text) for row in rows)
     shared_room = out.width - figure_width - 2 * len(GAP)
-    name_width = best_name_width(out, rows, shared_room)
-    room = shared_room - name_width
-    continued = [row for row in rows if fitted(row.phrases, room) != row.phrases][-MOST_CONTINUED:]
+    longest_phrase = max(len(f"{phrase.text},") for row in rows for phrase in row.phrases)
+    room_for_names = min(shared_room // 2, shared_room - longest_phrase)
+    name_width = max((width for row in rows if (width := out.columns(row.name)) <= room_for_names), default=0)
+    indent = name_width + figure_width + 2 * len(GAP)
     for row in rows:
         name = row.name
         if out.columns(name) > name_width:
-            out.line(out.clipped(name, out.width))
+            out.long_name(name)
             name = ""
         padding = " " * (name_width - out.columns(name) + figure_width - len(row.figure.text))
-        opening = [Phrase(name + padding + GAP), row.figure, Phrase(GAP)]
-        if row in continued:
-            first = leading_phrases(row.phrases, room - len(","))
-            rest = fitted(row.phrases[len(first) :], out.width)
-            indent = out.width - max(room, length_of(rest))
-            out.phrases(*opening, *with_commas(first), Phrase(","))
-            out.phrases(Phrase(" " * indent), *with_commas(rest))
-        else:
-            out.phrases(*opening, *with_commas(fitted(row.phrases, room)))
+        first, *others = wrapped(row.phrases, out.width - indent)
+        out.phrases(Phrase(name + padding + GAP), row.figure, Phrase(GAP), *first)
+        for line in others:
+            out.phrases(Phrase(" " * indent), *line)
         for remark in row.remarks:
-            out.line(out.clipped(f"    {remark}", out.width))
+            out.line(out.clipped(f"    {remark}"))
 
 
-def best_name_width(out: Screen, rows: Sequence[Row], shared_room: int) -> int:
-    """The width that leaves the fewest names and phrases without room. Each row's first phrase must fit."""
-    name_widths = [out.columns(row.name) for row in rows]
-    lengths = [length_of(row.phrases) for row in rows]
-    least_room = max(length_of([row.phrases[0], Phrase(ELLIPSIS)]) for row in rows)
-
-    def cost(width: int) -> int:
-        long_names = sum(name_width > width for name_width in name_widths)
-        long_rows = sum(length > shared_room - width for length in lengths)
-        return COST_OF_A_LINE * long_names + long_rows
-
-    return min(sorted({0, *(width for width in name_widths if width <= shared_room - least_room)}), key=cost)
-
-
-def length_of(phrases: Iterable[Phrase]) -> int:
-    return len(COMMA.join(phrase.text for phrase in phrases))
-
-
-def leading_phrases(phrases: list[Phrase], room: int) -> list[Phrase]:
-    """As many as fit the room, but at least one."""
-    count = len(phrases)
-    while count > 1 and length_of(phrases[:count]) > room:
-        count -= 1
-    return phrases[:count]
-
-
-def fitted(phrases: list[Phrase], room: int) -> list[Phrase]:
-    """All of them or, if there is no room for that, the first ones and dots."""
-    if leading_phrases(phrases, room) == phrases:
-        return phrases
-    return [*leading_phrases(phrases, room - len(COMMA + ELLIPSIS)), Phrase(ELLIPSIS)]
-
-
-def with_commas(phrases: Sequence[Phrase]) -> list[Phrase]:
-    pieces = [phrases[0]]
+def wrapped(phrases: Sequence[Phrase], room: int) -> list[list[Phrase]]:
+    """Phrases with commas between them, and as many in each line as fit."""
+    lines = [[phrases[0]]]
     for phrase in phrases[1:]:
-        pieces += [Phrase(COMMA), phrase]
-    return pieces
+        lines[-1].append(Phrase(","))
+        used = sum(len(piece.text) for piece in lines[-1])
+        if used + len(f" {phrase.text},") <= room:
+            lines[-1] += [Phrase(" "), phrase]
+        else:
+            lines.append([phrase])
+    return lines
 
 
 def row_name(run: Run, path: str) -> str:
@@ -5045,7 +5413,7 @@ CHART_ROWS = {
     "step 4+": "buried",
     "no route": "buried",
 }
-WHY_IT_IS_NO_ROUTE: dict[Fate, str] = {
+NO_ROUTE_BY_FATE: dict[Fate, str] = {
     "past-cut": "in a line that does not load",
     "comment": "in a comment, which does not load",
     "frontmatter": "in frontmatter, which does not load",
@@ -5065,12 +5433,15 @@ def percentage(part: int, whole: int) -> int:
 
 
 def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
-    """People grep for these three lines: their wording is fixed."""
+    """People grep for these three lines, so in a pipe their wording is fixed, even for one line."""
     index = audit.index_size
     counts = audit.counts
+    lines = f"{index.lines} lines"
+    if index.lines == 1 and out.is_terminal:
+        lines = "1 line"
     out.line(audit.path, "bold")
     out.line(
-        f"  {INDEX} (as measured): {index.lines} lines, {index.size_in(unit):,} {unit}; "
+        f"  {INDEX} (as measured): {lines}, {index.size_in(unit):,} {unit}; "
         f"{index.lines_past_cut} line(s) past the load cut ({MAX_LINES} lines / {MAX_SIZE:,} {unit})"
     )
     out.line(
@@ -5082,12 +5453,17 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
         colour = "red"
     share = percentage(counts.beyond, counts.notes)
     out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
-    if other := audit.other_unit:
-        measure = "Counted in bytes, as by default"
-        if unit == "bytes":
-            measure = "As Claude Code itself counts"
-        figures = f"{counted(other.lines_past_cut, 'line')} cut, {other.beyond} buried"
-        out.prose(f"{measure} (--unit {OTHER_UNIT[unit]}): {figures}", lead="  ")
+    if audit.imported_by:
+        out.prose(f"{audit.imported_by} imports this index, so all of it loads.", lead="  ")
+    if audit.other_unit:
+        out.prose(other_unit_text(audit.other_unit, unit), lead="  ")
+
+
+def other_unit_text(other: Reach, unit: Unit) -> str:
+    figures = f"{counted(other.lines_past_cut, 'line is', 'lines are')} cut and {counted(other.beyond, 'note')} buried"
+    if unit == "bytes":
+        return f"These figures count bytes, but Claude Code counts characters (--unit chars), by which {figures}."
+    return f"These figures count characters, as Claude Code does; by the default (--unit bytes), {figures}."
 
 
 def print_chart(out: Screen, audit: Audit) -> None:
@@ -5097,11 +5473,11 @@ def print_chart(out: Screen, audit: Audit) -> None:
     counts = [by_step[1], by_step[2], by_step[3], by_step[4], audit.counts.no_route]
     out.line()
     for (label, meaning), count in zip(CHART_ROWS.items(), counts):
-        length = ceil(BAR_WIDTH * count / max(audit.counts.notes, 1))
+        length = ceil(BAR_WIDTH * count / audit.counts.notes)
         row = f"  {label:<12}{'#' * length:.<{BAR_WIDTH}} {count:>6}"
         if count:
             row += GAP + meaning
-        out.line(out.clipped(row, out.width))
+        out.line(out.clipped(row))
 
 
 def print_buried(out: Screen, audit: Audit) -> None:
@@ -5111,8 +5487,7 @@ def print_buried(out: Screen, audit: Audit) -> None:
         if name in audit.named_past_cut:
             name += " (named in a line that does not load)"
         names.append(name)
-    if names:
-        out.line()
+    out.line()
     out.names("buried", names)
 
 
@@ -5140,37 +5515,41 @@ def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
     for group in finding_groups(findings):
         shown = group[: out.show] or [finding for finding in group if not finding.private]
         spots = [(file_and_line(finding.file, spot.line), spot.text) for finding in shown for spot in finding.spots]
-        width = max((len(place) for place, _ in spots), default=0)
+        width = max((out.columns(place) for place, _ in spots), default=0)
         out.line()
         out.prose(heading_of(group), colour_of(group[0].code))
         for place, text in spots:
-            out.prose(text, lead=f"  {out.showable(place):<{width}}  ")
+            padding = " " * (width - out.columns(place))
+            out.prose(text, lead=f"  {out.showable(place)}{padding}  ")
         if len(shown) < len(group):
             out.line(f"  {more_text(len(group) - len(shown))}")
         out.prose(group[0].advice, lead="  help: ")
 
 
-def print_why(out: Screen, why: Why, audit: Audit) -> None:
-    first_lost_line = sys.maxsize  # by the client's own measure
-    for finding in audit.findings:
-        if finding.code == "past-cut" and finding.line:
-            first_lost_line = finding.line
+def print_why(out: Screen, why: Why) -> None:
     out.line()
     for mention in why.mentions:
         text = f"{file_and_line(mention.file, mention.line)} names {mention.names}"
-        if mention.fate == "past-cut" and mention.line and mention.line < first_lost_line:
-            text += f", in a line that loads, but past the {MAX_SIZE:,} bytes that are counted"
-        elif not why.steps:
-            text += f", {WHY_IT_IS_NO_ROUTE[mention.fate]}"
+        if why.steps is None:
+            text += f", {why_it_is_no_route(mention)}"
         out.prose(text, lead="  ")
-    if why.steps and why.steps <= REACH:
-        out.prose(f"{why.note} is at step {why.steps}: in reach", "green")
-    elif why.steps:
-        out.prose(f"{why.note} is at step {why.steps}, more than {REACH} from the index: buried", "red")
-    elif why.mentions:
-        out.prose(f"{why.note} has no route from the index: buried", "red")
-    else:
-        out.prose(f"{why.note} is named in no file: buried", "red")
+    out.prose(*verdict_on(why))
+
+
+def why_it_is_no_route(mention: Mention) -> str:
+    if mention.loads_even_so:
+        return f"in a line that loads, but past the {MAX_SIZE:,} bytes that are counted"
+    return NO_ROUTE_BY_FATE[mention.fate]
+
+
+def verdict_on(why: Why) -> tuple[str, Colour]:
+    if why.steps is None and not why.mentions:
+        return f"{why.note} is named in no file: buried", "red"
+    if why.steps is None:
+        return f"{why.note} has no route from the index: buried", "red"
+    if why.steps > REACH:
+        return f"{why.note} is at step {why.steps}, more than {REACH} from the index: buried", "red"
+    return f"{why.note} is at step {why.steps}: in reach", "green"
 
 
 def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
@@ -5186,8 +5565,9 @@ def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
 
 def print_in_full(out: Screen, audit: Audit, unit: Unit) -> None:
     print_summary(out, audit, unit)
-    print_chart(out, audit)
-    print_buried(out, audit)
+    if audit.buried:
+        print_chart(out, audit)
+        print_buried(out, audit)
     print_findings(out, audit.findings)
 
 
@@ -5215,7 +5595,7 @@ TROUBLE_BY_CODE: dict[Code, str | tuple[str, str]] = {
     "encoding": ("file not UTF-8", "files not UTF-8"),
     "conflict-copy": ("sync conflict", "sync conflicts"),
     "duplicate-entry": ("duplicate entry", "duplicate entries"),
-    "long-file": ("long note hides links", "long notes hide links"),
+    "long-file": ("note too long to read", "notes too long to read"),
     "partly-scanned": ("huge note", "huge notes"),
 }
 
@@ -5239,7 +5619,7 @@ def severity(audit: Audit) -> tuple[int, int]:
     return lost_notes + audit.lines_not_loaded, len(audit.findings)
 
 
-def troubles_of(audit: Audit, unit: Unit) -> Iterator[Phrase]:
+def troubles_of(audit: Audit) -> Iterator[Phrase]:
     codes = Counter(finding.code for finding in audit.findings)
     if codes["stranded"]:
         yield Phrase("never loaded", "red")
@@ -5257,18 +5637,16 @@ def troubles_of(audit: Audit, unit: Unit) -> Iterator[Phrase]:
         if not isinstance(trouble, str):
             trouble = counted(codes[code], *trouble)
         yield Phrase(trouble, "yellow")
-    if audit.other_unit and audit.other_unit.beyond != audit.counts.beyond:
-        yield Phrase(f"{audit.other_unit.beyond:,} buried by --unit {OTHER_UNIT[unit]}")
 
 
-def print_audit_rows(out: Screen, options: Options, run: Run) -> None:
+def print_audit_rows(out: Screen, run: Run) -> None:
     """The worst comes last. A pair keeps its order: the old folder, and then the project."""
     audits = run.audits
     if not run.pair:
         audits = sorted(audits, key=severity)
     rows = []
     for audit in audits:
-        troubles = list(troubles_of(audit, options.unit)) or [Phrase("ok", "green")]
+        troubles = list(troubles_of(audit)) or [Phrase("ok", "green")]
         notes = counted(audit.counts.notes, "note ", "notes")  # of one length, so that the numbers line up
         rows.append(Row(row_name(run, audit.path), Phrase(notes), troubles))
     if run.pair and not holds_memory(run.pair.destination):
@@ -5398,7 +5776,7 @@ def print_whose_notes(out: Screen, handover: Handover) -> None:
     if samples := handover.samples[: out.show]:
         out.prose("The old folder has notes such as these. Go on only if they are this project's:")
         for sample in samples:
-            out.line(out.clipped(f"  {sample}", out.width))
+            out.line(out.clipped(f"  {sample}"))
     else:
         out.prose("Go on only if the old folder's notes are this project's.")
     out.line()
@@ -5503,7 +5881,7 @@ def print_steps_for_several(out: Screen, options: Options, run: Run) -> None:
     worst_first = sorted(run.audits, key=severity)[::-1]
     offer_archive(out, options, run)
 
-    edits = list(filter(needs_an_edit, worst_first))
+    edits = sorted(filter(needs_an_edit, worst_first), key=lambda audit: -audit.lines_not_loaded)
     others = list(filter(needs_more_than_archive, worst_first))
     if edits:
         fact = counted(len(edits), "index needs", "indexes need") + " an edit"
@@ -5566,26 +5944,31 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
         for report in run.reports:
             if report.audit and report.why:
                 print_summary(out, report.audit, options.unit)
-                print_why(out, report.why, report.audit)
+                print_why(out, report.why)
         return
 
-    is_several = len(run.audits) > 1
-    has_rows = is_several or run.pair is not None
+    has_rows = len(run.audits) > 1 or run.pair is not None
     print_each_report(out, options, run, has_rows)
     if has_rows:
-        print_audit_rows(out, options, run)
+        print_audit_rows(out, run)
     print_verdict(out, options, run)
     if run.drifts:
         print_drifts(out, run.drifts)
 
     print_guesses(out, options, run)
     print_handovers(out, options, run)
-    if run.pair:  # its steps come first, and may end the other troubles
-        return
-    if is_several or (options.all and run.strays):
+    if not run.pair:  # whose steps come first, and may end the other troubles
+        print_next_steps(out, options, run)
+
+
+def print_next_steps(out: Screen, options: Options, run: Run) -> None:
+    if len(run.audits) > 1 or (options.all and run.strays):
         print_steps_for_several(out, options, run)
     elif run.audits:
         print_steps_for_one(out, options, run)
+    for place in run.unchecked:
+        advice = f"{place.imported_by} imports an index that this run did not check. To check it:"
+        out.step(advice, command_on(options, "check", run.arguments[place.path]))
     print_profiles(out, options, run)
 
 
@@ -5766,6 +6149,8 @@ def has_archive(archived: Archived) -> bool:
 
 def print_archive_steps(out: Screen, options: Options, run: Run, finished: Sequence[Archived]) -> None:
     busy = list(filter(has_work, finished))
+    if busy and options.undo:
+        out.prose("If you have a hook that runs `archive`, take it out too, or it will write the archive again.")
     if busy and not options.apply:
         flags = []
         if options.undo:
@@ -5827,6 +6212,8 @@ def audit_json(audit: Audit) -> Json:
     }
     if audit.subagent:
         entry["kind"] = "subagent"
+    if audit.imported_by:
+        entry["index"]["imported_by"] = audit.imported_by
     return entry
 
 
@@ -5857,7 +6244,8 @@ def run_json(run: Run) -> Json:
         if report.prefixes:
             extras["prefixes"] = [match._asdict() for match in report.prefixes]
         if why := report.why:
-            extras["why"] = {**why._asdict(), "mentions": [mention._asdict() for mention in why.mentions]}
+            mentions = [fields_of(mention, "file", "line", "names", "fate") for mention in why.mentions]
+            extras["why"] = {**why._asdict(), "mentions": mentions}
         if report.audit:
             whole["folders"].append({**audit_json(report.audit), **extras})
         elif report.archived:
@@ -5882,35 +6270,44 @@ MAX_NEWS = 2000  # characters; from 10,000, the client shows a reference to a fi
 
 
 class News(NamedTuple):
-    """One line that a hook has to say. It holds no note's name, and nothing from a note."""
+    """What a hook has to say. It quotes nothing of the user's but an index line that has just stopped loading."""
 
     for_person: str
     for_agent: str = ""
     is_urgent: bool = False  # no later run may tell it, so it comes before the lines that are only counted
 
 
-def news_of_repair(options: Options, report: Report) -> Iterator[News]:
-    archived = report.archived
-    if not archived or not was_changed(archived):
-        return
-    if archived.listed and not is_stranded(archived.findings):
-        fact = f"{os.path.join(report.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
+def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[News]:
+    if was_changed(archived) and archived.listed and not is_stranded(archived.findings):
+        fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"{archived.beyond_before} buried before, {archived.beyond_after} now"
         yield News(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
-    if archived.details.removed:
+
+    # A file may have changed though the run then failed, and no later run would know what that took away.
+    changed = [os.path.basename(outcome.file) for outcome in archived.changes if outcome.changed]
+    if ARCHIVE in changed and archived.details.removed:
         yield News(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
-    if archived.details.pushed_plain and options.show:
-        lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in archived.details.pushed_plain)
-        yield News(f"To make room for the link to it, this no longer loads: {lines}.", is_urgent=True)
+    if INDEX in changed and archived.details.pushed and options.show:
+        lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in archived.details.pushed.values())
+        fact = f"To make room in {INDEX} for the link to the archive, this no longer loads: {lines}."
+        for_agent = ""
+        if run.own_folder and same_place(archived.path, run.own_folder):  # another project's rule would mislead it
+            for_agent = fact
+        yield News(fact, for_agent, is_urgent=True)
 
 
 def is_left_buried(report: Report) -> bool:
-    """Whether it has buried notes that an archive would bring back, and this run wrote none."""
-    return bool(report.reach and report.reach.beyond and not report.archived and not is_stranded(report.findings))
+    """Whether it has buried notes that an archive would bring back."""
+    return bool(report.reach.beyond) and not is_stranded(report.findings)
 
 
-def news_of_state(options: Options, run: Run, report: Report) -> Iterator[News]:
-    reach = report.reach or Reach(0, 0, 0)
+def findings_to_tell(report: Report) -> list[Finding]:
+    """The other two are told in words of their own."""
+    return [finding for finding in report.findings if finding.code not in ("past-cut", "no-project")]
+
+
+def news_of_state(report: Report) -> Iterator[News]:
+    reach = report.reach
     if is_left_buried(report):
         fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two links away from the index."
         yield News(fact, f"{fact} Search that folder when the index has nothing on a topic.")
@@ -5919,27 +6316,35 @@ def news_of_state(options: Options, run: Run, report: Report) -> Iterator[News]:
         if reach.lines_naming_no_note:
             fact += f", {reach.lines_naming_no_note:,} with no link to a note"
         yield News(f"{fact}.", f"{fact}. Search that file when its loaded part has nothing on a topic.")
-    findings = [finding for finding in report.findings if finding.code not in ("past-cut", "no-project")]
-    for group in finding_groups(findings):
+    for group in finding_groups(findings_to_tell(report)):
         yield News(f"{heading_of(group)}.")
+
+
+def news_of_folder(options: Options, run: Run, report: Report, with_buried: list[str]) -> list[News]:
+    """One line for all its news. A command ends its line, so a second one starts another."""
+    facts: list[News] = []
+    if report.archived:
+        facts += news_of_repair(options, run, report.archived)
     if report.error:
-        yield News(f"{report.error}.")
-    elif findings or reach.lines_past_cut:
-        yield News(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}")
+        facts.append(News(f"{report.error}."))
+    facts += news_of_state(report)
+    if not facts:
+        return []
+
+    commands = []
+    if report.reach.lines_past_cut or findings_to_tell(report):
+        commands.append(News(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}"))
+    if with_buried[:1] == [report.path]:  # one command serves them all
+        commands.append(News(f"To preview a fix for buried notes: {archive_command(options, run, with_buried)}"))
+    return [in_one_line(report, facts + commands[:1]), *commands[1:]]
 
 
-def news_of_report(options: Options, run: Run, report: Report) -> list[News]:
-    return [*news_of_repair(options, report), *news_of_state(options, run, report)]
-
-
-def in_one_line(reports: Sequence[Report], items: Sequence[News]) -> News:
-    """All the news of one folder. After a failed repair it has two reports: the failure, and how things stand."""
-    path = reports[0].path
-    for_person = problem_text(Problem(path, " ".join(item.for_person for item in dict.fromkeys(items))))
+def in_one_line(report: Report, items: Sequence[News]) -> News:
+    for_person = problem_text(Problem(report.path, " ".join(item.for_person for item in items)))
     for_agent = ""
     told = [item.for_agent for item in items if item.for_agent]
-    if told and not any(is_stranded(report.findings) for report in reports):  # the person may have switched it off
-        for_agent = problem_text(Problem(path, " ".join(told)))
+    if told and not is_stranded(report.findings):  # the person may have switched it off
+        for_agent = problem_text(Problem(report.path, " ".join(told)))
     return News(for_person, for_agent, any(item.is_urgent for item in items))
 
 
@@ -5956,18 +6361,14 @@ def news_of_strays(options: Options, run: Run) -> Iterator[News]:
 def all_news(options: Options, run: Run) -> list[News]:
     news: list[News] = []
     with_buried = [report.path for report in run.reports if is_left_buried(report)]
-    for path, reports in group_by(lambda report: report.path, run.reports).items():
-        items = [item for report in reports for item in news_of_report(options, run, report)]
-        if with_buried and path == with_buried[0]:  # one command serves them all
-            items.append(News(f"To preview a fix for buried notes: {archive_command(options, run, with_buried)}"))
-        if items:
-            news.append(in_one_line(reports, items))
+    for report in run.reports:
+        news += news_of_folder(options, run, report, with_buried)
     news += news_of_strays(options, run)
     if orphans := {report.path for report in run.reports if has_code(report.findings, "no-project")}:
         folders = counted(len(orphans), "folder has", "folders have")
         news.append(News(f"{folders} no project on this machine; `check --all` says more."))
     if run.unread:
-        news.append(News(f"{counted(len(set(run.unread)), 'note')} could not be read; `check` names them."))
+        news.append(News(f"{counted(len(run.unread), 'note')} could not be read; `check` names them."))
     news += [News(problem_text(warning)) for warning in run.warnings]
     return sorted(news, key=lambda item: not item.is_urgent)
 
@@ -6070,12 +6471,36 @@ def build_parser() -> Parser:
     return parser
 
 
+def refuse_row_name(argument: str) -> None:
+    """A row may show a folder by its name under projects/, and people then type that."""
+    for config in sorted(Settings().configs):
+        folder = os.path.join(config, "projects", argument.removesuffix("/memory"), "memory")
+        if os.path.lexists(folder):
+            raise ReachError(f"{argument} is only a row's name; give the folder's path, {folder}")
+
+
+def refuse_false_flags(argv: Iterable[str]) -> None:
+    """argparse would take -home-me-shop for -h, and no flag of ours looks like that."""
+    for argument in takewhile(lambda argument: argument != "--", argv):
+        if re.match("-[A-Za-z].|-[^=]+-", argument):
+            refuse_row_name(argument)
+            raise ReachError(f"unrecognized argument {argument}; give a folder by its path, or see `{PROGRAM} --help`")
+
+
 def parse_options(argv: Sequence[str]) -> Options:
+    refuse_false_flags(argv)
     parser = build_parser()
     values = vars(parser.parse_args(argv))
     if values["show"] is None:
         del values["show"]
     options = Options(**values, is_show_given="show" in values)
+    require_sense(parser, options)
+    for argument in filterfalse(os.path.lexists, options.folders):
+        refuse_row_name(argument)
+    return options
+
+
+def require_sense(parser: Parser, options: Options) -> None:
     if options.show < 0:
         parser.error(f"--show takes 0 or more, not {options.show}")
     for flag, others in CLASHING_FLAGS.items():
@@ -6090,7 +6515,6 @@ def parse_options(argv: Sequence[str]) -> Options:
         parser.error("--why and --hook need a memory folder, not a listing")
     if not all(prefix.startswith("/") for prefix in options.prefix):
         parser.error("a --prefix starts with /, as in /projects/alpha/")
-    return options
 
 
 # ======================================================================================
@@ -6130,18 +6554,10 @@ def hook_directory() -> str | None:
     return working_directory()
 
 
-def report_on(place: Place, options: Options) -> Report:
-    """A failure becomes part of the report, so that one bad folder never stops the others."""
-    is_routine = place.discovered or options.hook  # nobody has picked this folder for this run
+def attempt(job: Callable[[Place, Options], Report], place: Place, options: Options) -> Report:
+    """A failure becomes the report, so that one bad folder never stops the others."""
     try:
-        if options.command == "check" and is_listing(place.path):
-            listing = read_listing(place.path)
-            prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
-            return Report(place.path, listing=listing, prefixes=prefixes)
-        require_folder(place.path, may_lack_index=is_routine)
-        if options.command == "check":
-            return check_report(place, options)
-        return archive_report(place, options, only_if_buried=is_routine)
+        return job(place, options)
     except FAILURES as failure:
         return failure_report(place.path, failure)
 
@@ -6153,41 +6569,50 @@ def failure_report(path: str, failure: BaseException) -> Report:
 
 
 def check_report(place: Place, options: Options) -> Report:
-    if options.hook:
-        folder = Folder(place, "chars")  # what is said at every start must be so by the client's own measure
-        reach = None
-        if folder.index is not None:
-            reach = folder.reach()
-        findings = list(blocking_findings(folder))
-        if options.strict:
-            findings = audit_folder(folder).findings
-        return Report(place.path, reach=reach, findings=findings, unread=sorted(folder.unread))
-    folder = Folder(place, options.unit)
-    audit = audit_folder(folder)
+    if is_listing(place.path):
+        listing = read_listing(place.path)
+        prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
+        return Report(place.path, listing=listing, prefixes=prefixes)
+    audit = check(place, unit=options.unit)
     why = None
     if options.why:
-        why = trace_note(folder, options.why)
+        why = trace_note(Folder(place, options.unit), options.why)
     prefixes = [match_prefix(prefix, ("/" + name for name in audit.notes)) for prefix in options.prefix]
     return Report(place.path, audit, why, prefixes=prefixes, unread=audit.unread)
 
 
-def archive_report(place: Place, options: Options, only_if_buried: bool) -> Report:
-    archived = archive_place(place, options.apply, options.undo, options.force, options.unit, only_if_buried)
-    reach = None
-    if options.apply:
-        reach = archived.as_loaded
-    return Report(place.path, archived=archived, reach=reach, findings=archived.findings)
+def archive_report(place: Place, options: Options) -> Report:
+    archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
+    return Report(place.path, archived=archived, findings=archived.findings)
 
 
-def report_on_each(places: Sequence[Place], options: Options) -> list[Report]:
+def state_report(place: Place, options: Options) -> Report:
+    """How a folder stands, for a hook. What is said at every start must be so by the client's own measure."""
+    folder = Folder(place_to_work_on(place), "chars")
+    findings = list(blocking_findings(folder))
+    if options.strict:
+        findings = list(all_findings(folder))
+    report = Report(place.path, findings=findings)
+    if folder.index is not None:
+        report = report._replace(reach=folder.reach())
+    return report._replace(unread=sorted(folder.unread))
+
+
+def repair_report(place: Place, options: Options) -> Report:
+    """What a hook's `archive` did, and how the folder then stands."""
+    repair = attempt(archive_report, place, options)
+    if options.apply and repair.archived and repair.archived.as_loaded:
+        return repair._replace(reach=repair.archived.as_loaded)
+    state = attempt(state_report, place, options)
+    return state._replace(archived=repair.archived, error=repair.error or state.error)
+
+
+def report_on_each(job: Callable[[Place, Options], Report], places: Sequence[Place], options: Options) -> list[Report]:
     reports = []
     with progress_line(len(places)) as show_progress:
         for number, place in enumerate(places, 1):
             show_progress(number)
-            report = report_on(place, options)
-            reports.append(report)
-            if options.hook and options.command == "archive" and report.reach is None:  # it tells how things stand
-                reports.append(report_on(place, options._replace(command="check")))
+            reports.append(attempt(job, place, options))
     return reports
 
 
@@ -6222,10 +6647,11 @@ class Scope(NamedTuple):
     places: list[Place]
     projects: list[str]  # by their directories, whether or not they have memory
     failures: list[Report]
+    without_memory: list[Report]  # for the projects that have none, which is an error to all but a hook
     pair: Stray | None = None
 
 
-def scope_of(finder: Finder, options: Options) -> Scope:
+def scope_of(finder: Finder, options: Options, includes_here: bool) -> Scope:
     """Each argument is resolved here, and only here."""
     meanings = []
     failures = []
@@ -6237,26 +6663,33 @@ def scope_of(finder: Finder, options: Options) -> Scope:
 
     may_be_a_pair = options.command == "check" and len(options.folders) == 2 and not options.all
     if may_be_a_pair and not failures and (pair := pair_of(finder, *meanings)):
-        both = [named_place(finder, pair.path), finder.current(str(pair.project))]
-        return Scope([place._replace(discovered=True) for place in both if holds_memory(place.path)], [], [], pair)
+        return scope_of_pair(finder, pair)
 
-    # With no argument it is this project. A hook is about this project under --all too.
-    if not options.folders and (options.hook or not options.all):
+    if includes_here:
         meanings.append(meaning_of_here(finder))
-
     places = []
+    without_memory = []
     for meaning in meanings:
         if meaning.place:
             places.append(meaning.place)
-        elif not (options.hook and meaning.kind == "project"):  # to a hook, no memory is no error
+        elif meaning.kind == "project":
+            without_memory.append(Report(meaning.path, error=meaning.refusal))
+        else:
             failures.append(Report(meaning.path, error=meaning.refusal))
     if options.all:
         places += sorted(finder.survey().places.values())
     projects = [meaning.path for meaning in meanings if meaning.kind == "project"]
-    return Scope(list(distinct(places).values()), projects, failures)
+    return Scope([finder.with_import(place) for place in distinct(places).values()], projects, failures, without_memory)
 
 
-def find_strays(finder: Finder, scope: Scope, options: Options) -> list[Stray]:
+def scope_of_pair(finder: Finder, pair: Stray) -> Scope:
+    """Neither folder needs an index, and the project's need not exist."""
+    both = [named_place(finder, pair.path), finder.current(str(pair.project))]
+    places = [finder.with_import(place)._replace(discovered=True) for place in both if holds_memory(place.path)]
+    return Scope(places, projects=[], failures=[], without_memory=[], pair=pair)
+
+
+def find_strays(finder: Finder, scope: Scope, search: Callable[[Finder, str], list[Stray]]) -> list[Stray]:
     """The stranded folders in the scope and the strays of its projects, the surest and then the newest first."""
     if scope.pair:
         return [scope.pair]
@@ -6264,9 +6697,6 @@ def find_strays(finder: Finder, scope: Scope, options: Options) -> list[Stray]:
     for place in scope.places:
         if place.findings and (known := finder.survey().strays.get(identity(place.path))):
             strays[known] = known._replace(path=place.path)
-    search = strays_of
-    if options.hook:
-        search = strays_for_hook
     for project in scope.projects:
         for stray in search(finder, project):
             strays.setdefault(stray, stray)
@@ -6274,13 +6704,67 @@ def find_strays(finder: Finder, scope: Scope, options: Options) -> list[Stray]:
 
 
 def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Problem]:
+    """About the projects in the scope and their settings, and under --all about any project's settings."""
     warnings: list[Problem] = []
-    for project in scope.projects or [place.project for place in scope.places if place.project]:
+    projects = scope.projects or [place.project for place in scope.places if place.project]
+    for project in projects:
         warnings += finder.warnings_about(project)
-    warnings += finder.settings.warnings
+    starts = [OUTSIDE_PROJECTS, *(owner_of_subagent(place.path) or place.path for place in scope.places if place.named)]
     if options.all:
-        warnings += finder.survey().warnings
+        projects = projects + finder.survey().projects
+    if scope.pair and scope.pair.project:
+        projects = [*projects, scope.pair.project]
+    for project in dict.fromkeys(projects):
+        starts += possible_starts(project)
+    for start in starts:
+        warnings += finder.settings.warnings(start)
     return list(dict.fromkeys(warnings))
+
+
+def run_of(finder: Finder, scope: Scope, options: Options, reports: list[Report]) -> Run:
+    arguments = {place.path: argument_for(finder, place) for place in scope.places}
+    return Run(scope.failures + reports, arguments, find_warnings(finder, scope, options), pair=scope.pair)
+
+
+def run_as_hook(options: Options) -> Run:
+    """A hook is about its conversation's project, under --all too. Nobody has picked a folder for this one run."""
+    finder = Finder(hook_directory())
+    scope = scope_of(finder, options, includes_here=not options.folders)
+    places = [place._replace(discovered=True) for place in scope.places]
+    job = state_report
+    if options.command == "archive":
+        job = repair_report
+    run = run_of(finder, scope, options, report_on_each(job, places, options))
+    own_folder = None
+    if finder.here:
+        own_folder = finder.used_from(finder.here).path
+    return run._replace(strays=find_strays(finder, scope, strays_for_hook), own_folder=own_folder)
+
+
+def run_as_command(options: Options) -> Run:
+    finder = Finder(working_directory())
+    scope = scope_of(finder, options, includes_here=not options.folders and not options.all)
+    job = check_report
+    if options.command == "archive":
+        job = archive_report
+    run = run_of(finder, scope, options, scope.without_memory + report_on_each(job, scope.places, options))
+    if options.command == "check":
+        run = run._replace(strays=find_strays(finder, scope, strays_of))
+    if options.all:
+        return with_search(finder, run)
+    shows_steps = options.command == "check" and not options.json and not options.why
+    if shows_steps:
+        return with_steps(finder, with_unchecked(finder, scope, run))
+    return run
+
+
+def with_unchecked(finder: Finder, scope: Scope, run: Run) -> Run:
+    """Add the other indexes that the projects import. They are only named, as such a folder may be a team's."""
+    checked = {identity(os.path.join(place.path, INDEX)) for place in scope.places}
+    imported = distinct(place for project in scope.projects for place in indexes_imported_in(finder, project))
+    unchecked = [place for place in imported.values() if identity(os.path.join(place.path, INDEX)) not in checked]
+    arguments = {place.path: argument_for(finder, place) for place in unchecked}
+    return run._replace(unchecked=unchecked, arguments=run.arguments | arguments)
 
 
 def with_steps(finder: Finder, run: Run) -> Run:
@@ -6304,26 +6788,6 @@ def with_steps(finder: Finder, run: Run) -> Run:
     return run._replace(reports=run.reports + failures, arguments=run.arguments | arguments, handovers=handovers)
 
 
-def visit_all(options: Options) -> Run:
-    """Find the folders, do the job in each, and add what concerns their projects."""
-    here = working_directory()
-    if options.hook and not options.folders:
-        here = hook_directory()
-    finder = Finder(here)
-    scope = scope_of(finder, options)
-    reports = [*scope.failures, *report_on_each(scope.places, options)]
-    warnings = find_warnings(finder, scope, options)
-    arguments = {place.path: argument_for(finder, place) for place in scope.places}
-    run = Run(reports, arguments, warnings, pair=scope.pair)
-    if options.hook or options.command == "check":
-        run = run._replace(strays=find_strays(finder, scope, options))
-    if options.all and not options.hook:
-        return with_search(finder, run)
-    if options.hook or options.json or options.why:  # these show no steps
-        return run
-    return with_steps(finder, run)
-
-
 def with_search(finder: Finder, run: Run) -> Run:
     """Add where --all has looked, and where it has not."""
     reports = run.reports
@@ -6335,20 +6799,27 @@ def with_search(finder: Finder, run: Run) -> Run:
     )
 
 
-def gather(options: Options) -> Run:
-    baseline = None
-    if options.baseline:
-        try:
-            baseline = read_baseline(options.baseline)
-        except FAILURES as failure:
-            return Run([failure_report(options.baseline, failure)], {})
+def failed_run(path: str, failure: BaseException) -> Run:
+    return Run([failure_report(path, failure)], {})
+
+
+def guarded(gather: Callable[[Options], Run], options: Options) -> Run:
+    """A failure that is no single folder's ends the run, and is reported like any other."""
     try:
-        run = visit_all(options)
+        return gather(options)
     except FAILURES as failure:
-        return Run([failure_report("", failure)], {})
-    if baseline is None:
-        return run
-    return with_drifts(options, run, baseline)
+        return failed_run("", failure)
+
+
+def run_with_baseline(options: Options) -> Run:
+    """If there is one, it is read first, so that a bad one costs no time."""
+    if not options.baseline:
+        return run_as_command(options)
+    try:
+        baseline = read_baseline(options.baseline)
+    except FAILURES as failure:
+        return failed_run(options.baseline, failure)
+    return with_drifts(options, run_as_command(options), baseline)
 
 
 def with_drifts(options: Options, run: Run, baseline: dict[str, Snapshot]) -> Run:
@@ -6385,9 +6856,7 @@ def print_json(out: Screen, whole: Json) -> None:
 
 def print_report(options: Options, run: Run) -> None:
     out = Screen(sys.stdout, options.show)
-    if options.hook:
-        print_json(out, hook_json(options, run))
-    elif options.json:
+    if options.json:
         print_json(out, run_json(run))
     elif options.command == "check":
         print_check_report(out, options, run)
@@ -6404,10 +6873,12 @@ def abandon(stream: TextIO) -> None:
 
 def print_to_stderr(lines: Iterable[str]) -> None:
     """If stderr cannot be written there is nobody left to tell, and the exit code must still be right."""
+    if sys.stderr is None or sys.stderr.closed:
+        return
     try:
         for line in lines:
             Screen(sys.stderr).prose(f"{PROGRAM}: {line}")
-    except (OSError, ValueError):
+    except OSError:
         abandon(sys.stderr)
 
 
@@ -6422,18 +6893,19 @@ def problem_lines(options: Options, run: Run) -> list[str]:
     return lines
 
 
-def run_command(argv: Sequence[str]) -> int:
+def tell_hook(options: Options, run: Run) -> None:
+    out = Screen(sys.stdout)
     try:
-        options = parse_options(argv)
-    except ReachError as misuse:
-        options = Options(json="--json" in argv)
-        run = Run([failure_report("", misuse)], {})
-    else:
-        run = gather(options)
+        print_json(out, hook_json(options, run))
+        out.stream.flush()
+    except OSError:
+        abandon(sys.stdout)
+
+
+def tell_person(options: Options, run: Run) -> int:
+    """Print the report and the problems, and return the exit code."""
     code = exit_code(options, run)
-    problems = []
-    if not options.hook:
-        problems = problem_lines(options, run)
+    problems = problem_lines(options, run)
     if options.command == "check" and not run.audits:  # then the report, if any, says what to do about them
         print_to_stderr(problems)
         problems = []
@@ -6444,10 +6916,19 @@ def run_command(argv: Sequence[str]) -> int:
         code = 2
         if failure.errno not in (errno.EPIPE, errno.EINVAL):  # a closed pipe, which is EINVAL on Windows
             problems.append(f"the report could not be printed: {cause_of(failure)}")
-    if options.hook:
-        return 0  # the client ignores the output of a hook that fails
     print_to_stderr(problems)
     return code
+
+
+def run_command(argv: Sequence[str]) -> int:
+    try:
+        options = parse_options(argv)
+    except ReachError as misuse:
+        return tell_person(Options(json="--json" in argv), failed_run("", misuse))
+    if options.hook:
+        tell_hook(options, guarded(run_as_hook, options))
+        return 0  # the client ignores the output of a hook that fails
+    return tell_person(options, guarded(run_with_baseline, options))
 
 
 def use_utf8_on_windows() -> None:
@@ -6474,5 +6955,4 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 if __name__ == "__main__":
-    gc.freeze()  # what is defined above lives to the end, and searching it for garbage takes 3% of a hook's time
     sys.exit(main())

@@ -10,7 +10,7 @@ The sections, each under a banner, and their classes:
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
-    Finding      TheCurrentProject, Settings, EveryFolder, Guesses, Advice
+    Finding      TheCurrentProject, Settings, EveryFolder, Imports, Guesses, Advice
     Screens      Request, Reports, Commands, SeveralFolders, Why
     Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
     Promises     Trust, which checks the module's docstring against its syntax tree
@@ -428,9 +428,12 @@ class LoadCut(Case):
 
     def test_the_report_says_when_the_units_disagree(self):
         folder = self.folder(with_notes(entries(50, 249, "語")))
-        self.assertRegex(self.cli("check", folder, code=1).out, "--unit chars.* 0 line.* 0 buried")
-        self.assertRegex(self.cli("check", folder, "--unit", "chars", code=0).out, "--unit bytes.* 16 buried")
+        self.assertRegex(
+            self.cli("check", folder, code=1).out, "counts characters .--unit chars.* 0 lines .* 0 notes buried"
+        )
+        self.assertRegex(self.cli("check", folder, "--unit", "chars", code=0).out, "--unit bytes.* 16 notes buried")
         self.assertNotIn("--unit", self.cli("check", self.folder(HEALTHY)).out)
+        self.assertRegex(self.cli("check", folder, self.folder(HEALTHY)).out, r" 50 notes  16 buried\n")
 
 
 class WideScripts(Case):
@@ -461,7 +464,9 @@ class WideScripts(Case):
             self.assertEqual(self.findings(memory, "--unit", unit), [("past-cut", INDEX, 101)])
         self.assertIn("10 lines of MEMORY.md do not load", self.hook("check")["systemMessage"])
         self.assertEqual(list(memory_reach.archive(memory).details.pushed), [100])
-        self.assertEqual(len(memory_reach.check(memory).named_past_cut), 10)
+        audit = memory_reach.check(memory)
+        self.assertEqual((len(audit.named_past_cut), audit.lines_not_loaded), (10, 10))
+        self.assertIn("76 buried, 10 index lines cut", self.cli("check", memory, self.folder(HEALTHY)).out)
 
 
 class Pointers(Case):
@@ -914,6 +919,29 @@ class Findings(Case):
             ("- [x](a.md)\n- [y](https://x.test) [x](a.md)\n- `code` [x](a.md)", []),
         ]
         self.assert_lines("duplicate-entry", {"a.md": ""}, table)
+
+    def test_a_line_that_only_goes_on_with_a_wrapped_sentence_is_no_entry(self):
+        wrapped = [
+            "> Old entries are in the\n> [log](a.md), oldest first.",
+            "Old entries are in the\r\n[log](a.md)\r",
+            "Old entries are here:\n**[[a]]**",
+            "- Old entries are in the\n  [log](a.md): oldest first",
+            "- [b](b.md): see the\n  [log](a.md) for more",
+            "1. They have moved.\n[The log](a.md) has them.",
+            "See the\n[plan](b.md) and the\n([log](a.md)) for more",
+            "[b](b.md): see the\n[log](a.md) for more",
+            "[b](b.md) and the\n[log](a.md), oldest first",
+        ]
+        table = [(f"{text}\n\n- [a](a.md)", []) for text in wrapped]
+        table += [
+            ("[a](a.md): one\n[b](b.md)\n[a](a.md) - three", [3]),
+            ("[a](a.md) one\n[b](b.md) two\n[a](a.md) three", [3]),
+            ("**Rules**\n🔥 [a](a.md): one\n🔥 [a](a.md): two", [3]),
+            ("# T\n[a](a.md) one\n\n> [a](a.md) two\n>\n> [a](a.md) three\n---\n[a](a.md)", [4, 6, 8]),
+            ("Some of the\n- [a](a.md), one\n  1. [a](a.md), two\n> - [a](a.md)", [3, 4]),
+        ]
+        self.assert_lines("duplicate-entry", empty_notes("a.md", "b.md"), table)
+        self.assert_lines("dead-link", {}, [("See the\n[[elsewhere]] for more", [])])
 
     def test_merge_conflicts(self):
         table = [
@@ -1378,6 +1406,10 @@ class PointerLine(Case):
                 self.assert_refused(reason, "archive", self.folder({INDEX: index, "a.md": ""}), "--apply", "--force")
 
 
+def under(note):
+    return f"- Found under the entry for `{note}`:\n"
+
+
 class OthersLines(Case):
     THEIRS = "- The staging key rotates on Mondays\n"
 
@@ -1408,11 +1440,17 @@ class OthersLines(Case):
             (HEADER + entry + f"- `a.md`: {'x' * 150}", f"- `a.md`: {'x' * 150}\n"),
             (HEADER.replace("\n", " \t\n", 2) + entry + self.THEIRS, self.THEIRS),
             (f"{MARK}\nProse, with no entry and no header\n", "Prose, with no entry and no header\n"),
-            (HEADER + entry + "  a remark\n  - and an item\n", "  a remark\n  - and an item\n"),
-            (HEADER + "- `lost.md`: as it was\n  a remark\n", "  a remark\n"),
-            (HEADER.replace("tier\n", "tier\nMine\n") + "- `lost.md`: old\n  KEEP\n", "Mine\n\n\n  KEEP\n"),
-            (HEADER.replace("Notes that", "Notes\xa0that") + "- `lost.md`: old\n  a remark\n", "  a remark\n"),
-            (HEADER + "* `gone.md`: old\n  a remark\n", "  a remark\n"),
+            (HEADER + entry + "  a remark\n  - and an item\n", under("lost.md") + "  a remark\n  - and an item\n"),
+            (HEADER + "- `lost.md`: as it was\n  a remark\n", under("lost.md") + "  a remark\n"),
+            (
+                HEADER.replace("tier\n", "tier\nMine\n") + "- `lost.md`: old\n  KEEP\n",
+                f"Mine\n\n\n{under('lost.md')}  KEEP\n",
+            ),
+            (
+                HEADER.replace("Notes that", "Notes\xa0that") + "- `lost.md`: old\n  a remark\n",
+                under("lost.md") + "  a remark\n",
+            ),
+            (HEADER + "* `gone.md`: old\n  a remark\n", under("gone.md") + "  a remark\n"),
             (HEADER + entry + "* `a.md`: is mine\n* `limit`: None\n", "* `a.md`: is mine\n* `limit`: None\n"),
             (HEADER + entry + CONFLICT, "- ours\n- theirs\n"),
             ((HEADER + entry).encode() + b"caf\xe9\n", b"caf\xe9\n"),
@@ -1422,6 +1460,45 @@ class OthersLines(Case):
                 for _ in range(2):
                     self.apply(folder)
                     self.assertEqual((folder / ARCHIVE).read_bytes(), f"{HEADER}{entry}\n".encode() + as_bytes(carried))
+
+    def test_a_remark_is_carried_over_after_a_line_that_says_where_it_stood(self):
+        a, b, d = (f"- `{name}.md`: text\n" for name in "abd")
+        for edited, carried in [
+            (f"{a}  - obsolete\n{b}", under("a.md") + "  - obsolete\n"),
+            (f"{a}\tone\n\n\ttwo\n{b}  > three\n", f"{under('a.md')}\tone\n\n\ttwo\n{under('b.md')}  > three\n"),
+            (f"{a}{b}\n  loose\n", under("b.md") + "  loose\n"),
+            (f"{a}obsolete\n{b}appended\n", under("a.md") + "obsolete\n\nappended\n"),
+            (f"{a}- an item\n{b}", "- an item\n"),
+            (f"{a}## Heading\n  indented\n{b}", "## Heading\n  indented\n"),
+            (f"  on top\n{a}{b}", "- Found under the header:\n  on top\n"),
+            (f"{a}<<<<<<< HEAD\n  ours\n=======\n>>>>>>> x\n{b}", under("a.md") + "  ours\n"),
+        ]:
+            with self.subTest(edited):
+                folder = self.folder({INDEX: "", ARCHIVE: HEADER + edited, "a.md": "text", "b.md": "text"})
+                self.apply(write(folder, {"d.md": "text"}))
+                self.assertEqual(text_of(folder / ARCHIVE), f"{HEADER}{a}{b}{d}\n{carried}")
+                self.assertIn("nothing to do", self.cli("archive", folder, "--apply").out)
+                (folder / "d.md").unlink()
+                self.apply(folder)
+                self.assertEqual(text_of(folder / ARCHIVE), f"{HEADER}{a}{b}\n{carried}")
+
+    def test_a_remark_that_an_earlier_release_carried_over_is_left_until_it_has_to_move(self):
+        folder = self.archived()
+        append(folder / ARCHIVE, "\n  - obsolete\n")
+        self.assertIn("nothing to do", self.cli("archive", folder, "--apply").out)
+
+    def test_a_remark_that_undo_takes_out_is_kept_with_the_name_of_its_note(self):
+        folder = self.archived()
+        append(folder / ARCHIVE, "  - obsolete\n")
+        self.assertEqual(self.apply(folder, "--undo")["removed_lines"], 1)
+        self.assertEqual(kept_lines(folder), [under("lost.md").rstrip(), "  - obsolete"])
+
+    def test_an_outdated_entry_is_not_carried_over_for_a_blank_line_further_up(self):
+        a, b = (f"- `{name}.md`: text\n" for name in "ab")
+        edited = f"{HEADER}{a}\n{b}- `gone.md`: old\n  a remark\n"
+        folder = self.folder({INDEX: "", ARCHIVE: edited, "a.md": "text", "b.md": "text"})
+        self.apply(folder)
+        self.assertEqual(text_of(folder / ARCHIVE), f"{HEADER}{a}{b}\n{under('gone.md')}  a remark\n")
 
     def test_a_line_in_the_form_of_an_entry_is_kept_for_good_and_alone(self):
         for line in "- `lost.md`: second, and never on Fridays", "- `lost.md`: **second**", "- `mine.md`: a rule":
@@ -1540,7 +1617,7 @@ class Formatters(FormatterCase):
         self.reformat(folder, 60, "* ")
         write(folder, {ARCHIVE: text_of(folder / ARCHIVE).replace("\n* ", "\nOn top\n* ") + "  a remark\n"})
         self.apply(folder)
-        self.assertEqual(text_of(folder / ARCHIVE), written + "\nOn top\n  a remark\n")
+        self.assertEqual(text_of(folder / ARCHIVE), f"{written}\nOn top\n{under('a.md')}  a remark\n")
 
     def test_what_only_starts_like_an_entry_stays_whole_when_it_is_wrapped(self):
         for theirs in " And NEVER on a Friday.", "\n- `docs/deploy.md`: NEVER on a Friday" + ", never" * 30:
@@ -1841,7 +1918,9 @@ class EditedArchives(FormatterCase):
     def disturb_notes(self, folder, rng):
         changed, moved, gone = rng.sample(sorted(folder.rglob("note_*.md")), 3)
         changed.write_text("word " * rng.randint(1, 40))
-        moved.rename(write(folder / rng.choice(["", "sub"]), {}) / f"note_{next(self.numbers)}0.md")
+        new_path = write(folder / rng.choice(["", "sub"]), {}) / f"note_moved_{next(self.numbers)}.md"
+        self.assertFalse(new_path.exists())
+        moved.rename(new_path)
         if rng.random() < 0.3:
             gone.unlink()
 
@@ -2017,6 +2096,16 @@ class Clones(Case):
             self.assertEqual("a link to" in self.cli("archive", folder).out, name == INDEX)
             self.assertEqual(self.apply(folder, "--all")["beyond_after"], 0)
 
+    def test_so_is_one_in_a_folder_that_is_in_the_project_by_either_of_its_paths(self):
+        folder = self.clone("lost.md", "../private.md")
+        write(self.memory_of(Path.cwd()).parent, {})
+        self.memory_of(Path.cwd()).symlink_to(folder)
+        self.assert_refused("link to an unrelated file", "archive", "--apply")
+        folder = self.clone("lost.md", "../private.md")
+        folder.symlink_to(folder.rename(self.home / "dotfiles"))
+        self.settings(Path.cwd(), autoMemoryDirectory=str(folder))
+        self.assert_refused("link to an unrelated file", "archive", "--apply")
+
     def test_a_link_within_the_project_or_within_a_linked_folder_is_fine(self):
         self.clone(INDEX, "docs/page.md")
         self.assertEqual(self.apply("--all")["listed"], 2)
@@ -2100,6 +2189,29 @@ class OtherDisks(Case):
         folder = self.folder(ONE_BURIED)
         with self.deleting_rename(), mock.patch("time.sleep", side_effect=KeyboardInterrupt):
             self.cli("archive", folder, "--apply", code=130)
+        self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX])
+
+    def test_one_that_is_put_back_is_read_back(self):
+        real = memory_reach.create_file
+
+        def create_file(path, data, *args, **options):
+            if path.endswith(INDEX):
+                data = data[:5]
+            real(path, data, *args, **options)
+
+        with self.deleting_rename(), mock.patch.object(memory_reach, "create_file", create_file):
+            told = self.cli("archive", self.folder(ONE_BURIED), "--apply", code=2).err
+        self.assertRegex(told, r"MEMORY.md did not read back.*MEMORY.md was changed \(backup: ")
+
+    def test_one_that_is_put_back_has_not_changed_though_the_rename_took_the_temporary_file_too(self):
+        def replace(source, target):
+            os.unlink(source)
+            os.unlink(target)
+            raise OSError(errno.EIO, "Cause")
+
+        folder = self.folder(ONE_BURIED)
+        with mock.patch("os.replace", replace):
+            self.assertIn("MEMORY.md was not changed", self.cli("archive", folder, "--apply", code=2).err)
         self.assertEqual(text_of(folder / INDEX), ONE_BURIED[INDEX])
 
     def test_one_that_cannot_be_put_back_is_said_to_be_missing_and_its_backup_is_named(self):
@@ -2954,6 +3066,8 @@ class TheCurrentProject(FolderCase):
         told = self.cli("check", outer, code=2).err
         answer = f"{outer} has no memory yet: Claude Code would keep it in {self.memory_of(outer)}"
         self.assertEqual(told, f"memory-reach: {answer}\n")
+        os.chdir(outer)
+        self.assert_refused(f"{answer}. To see every memory folder, run `check --all`", "check")
         write(self.memory_of(outer), HEALTHY)
         os.chdir(outer / "inner")
         self.assert_refused(f"It lies inside {outer}, which has memory", "check")
@@ -3087,6 +3201,12 @@ class Settings(FolderCase):
         told = self.cli("check", "--all", code=0)
         self.assertIn("not valid JSON", told.err)
         self.assertNotIn("Nothing is wrong", told.out)
+
+    def test_bad_settings_are_told_with_a_subagents_folder_and_with_the_project_of_a_pair(self):
+        project = write(self.home / "shop", {".claude/settings.json": "{oops"})
+        helper = write(project / ".claude/agent-memory/helper", HEALTHY)
+        for args in [helper], [self.folder(HEALTHY), project]:
+            self.assertIn("not valid JSON", self.cli("check", *args, code=0).err)
 
     def test_bad_settings_are_warnings(self):
         project, memory = self.project("shop")
@@ -3367,6 +3487,220 @@ class EveryFolder(FolderCase):
         self.assertRegex(run.out, "bare +unchanged  never loaded\n\n1 of 3 folders")
         self.assertRegex(self.report("archive", "--all")["warnings"][0]["message"], "^stranded: ")
         self.assertEqual([(folder / ARCHIVE).exists() for folder in (fine, no_index, bad)], [False, False, True])
+
+
+# What a CLAUDE.md says, and whether the client then loads m/MEMORY.md. RealClient checks these too.
+IMPORT_SPELLINGS = [
+    ("@m/MEMORY.md", True),
+    ("\ufeffSee @./m/MEMORY.md.\r\n", True),
+    ("## Read @m/MEMORY.md, always", True),
+    ("- a\n  - @m/MEMORY.md#rules", True),
+    ("> Use `x`, <b>y</b> and [z](z.md) <!-- c --> @m/MEMORY.md", True),
+    ("---\na: b\n---\n<!-- c -->\n```\n```\n<div>\n\n@m/MEMORY.md", True),
+    ("- ```\n  x\n  ```\n\n@m/MEMORY.md", True),
+    ("Write `<!--` first.\n\n@m/MEMORY.md\n\nThen `-->`.", True),
+    ("(@m/MEMORY.md)", False),
+    ("Index:@m/MEMORY.md", False),
+    ("@m/MEMORY.md.bak m/MEMORY.md", False),
+    ("` @m/MEMORY.md `", False),
+    ("`a\n@m/MEMORY.md\nb`", False),
+    ("```\n@m/MEMORY.md", False),
+    ("```\n- ```\n\n@m/MEMORY.md\n```", False),
+    ("- ~~~\n  @m/MEMORY.md\n  ~~~", False),
+    ("    @m/MEMORY.md", False),
+    ("- a\n\n      @m/MEMORY.md", False),
+    (">     @m/MEMORY.md", False),
+    ("<!--\n\n@m/MEMORY.md\n\n-->", False),
+    ("a <!-- @m/MEMORY.md --> b", False),
+    ("a <!--\n@m/MEMORY.md\n-->", False),
+    ("<rules>\n@m/MEMORY.md\n</rules>", False),
+    ("- <div>\n  @m/MEMORY.md", False),
+    ("<pre>\n\n@m/MEMORY.md\n</pre>", False),
+    ('a <b title=" @m/MEMORY.md ">', False),
+    ('[a](b " @m/MEMORY.md ")', False),
+    ("- [r]: @m/MEMORY.md", False),
+    ("---\nsee: @m/MEMORY.md\n---", False),
+    ("@m/MEMORY.md".encode("utf-16"), False),
+]
+CHAIN = {"1.md": "@2.md", "2.md": "@3.md", "3.md": "@m/MEMORY.md"}
+# Files by their paths from the project ~/work, and which of them imports m/MEMORY.md. RealClient checks these too.
+IMPORT_LAYOUTS = [
+    ({".claude/CLAUDE.md": "@../m/MEMORY.md"}, ".claude/CLAUDE.md"),
+    ({".claude/CLAUDE.md": "@m/MEMORY.md"}, None),
+    ({"CLAUDE.local.md": "@~/work/m/MEMORY.md", "CLAUDE.md": ""}, "CLAUDE.local.md"),
+    ({"AGENTS.md": "@m/MEMORY.md"}, "AGENTS.md"),
+    ({"AGENTS.md": "@m/MEMORY.md", "CLAUDE.local.md": "Hello"}, None),
+    ({"AGENTS.md": "@m/MEMORY.md", "../CLAUDE.md": "Hello"}, None),
+    ({"AGENTS.md": "@m/MEMORY.md", "../.claude/CLAUDE.md": "Hello"}, "AGENTS.md"),
+    ({"AGENTS.md": "@CLAUDE.md @m/MEMORY.md", "CLAUDE.md": "@AGENTS.md"}, "AGENTS.md"),
+    ({"CLAUDE.md": "@1.md", **CHAIN}, "3.md"),
+    ({"CLAUDE.md": "@0.md", "0.md": "@1.md", **CHAIN}, None),
+    ({"CLAUDE.md": "@0.md @3.md", "0.md": "@1.md", **CHAIN}, None),
+    ({"CLAUDE.md": "@../outside.md", "../outside.md": "@work/m/MEMORY.md"}, None),
+    ({"CLAUDE.md": "@m/MEMORY.md\n".ljust(4 * 2**20 + 1)}, None),
+    ({"../.claude/CLAUDE.md": "@~/work/m/MEMORY.md"}, "../.claude/CLAUDE.md"),
+    ({"../.claude/CLAUDE.md": "@../hub.md", "../hub.md": "@work/m/MEMORY.md"}, "../hub.md"),
+    ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": '{"autoMemoryEnabled": false}'}, "CLAUDE.md"),
+    ({"CLAUDE.md": "@m/MEMORY.md", "../.claude/settings.json": json.dumps(BLOCKED)}, "CLAUDE.md"),
+    ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": '{"claudeMdExcludes": ["**/CLAUDE.md"]}'}, None),
+    ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": json.dumps({"env": {NO_INSTRUCTIONS: "1"}})}, None),
+]
+
+
+class Imports(FolderCase):
+    LONG = with_notes(entries(230))
+
+    def setUp(self):
+        super().setUp()
+        self.work = self.home / "work"
+        self.memory = write(self.work / "m", self.LONG)
+
+    def importer(self, *args):
+        return self.audit(*args)["index"].get("imported_by")
+
+    def test_what_is_an_import(self):
+        for text, loads in IMPORT_SPELLINGS:
+            with self.subTest(text):
+                write(self.work, {"CLAUDE.md": text})
+                self.assertEqual(bool(self.importer(self.memory)), loads)
+
+    def test_which_file_imports_the_index(self):
+        for number, (files, importer) in enumerate(IMPORT_LAYOUTS):
+            home = self.folder({f"work/{name}": text for name, text in {**files, "m/MEMORY.md": ""}.items()}, "home")
+            with self.subTest(number), mock.patch.dict(os.environ, HOME=str(home), USERPROFILE=str(home)):
+                expected = importer and os.path.normpath(home / "work" / importer)
+                self.assertEqual(self.importer(home / "work/m"), expected)
+                self.assertEqual(memory_reach.check(home / "work/m").imported_by, expected)
+
+    def test_it_has_no_cut_anywhere(self):
+        write(self.work, {"CLAUDE.md": "Private words. @m/MEMORY.md"})
+        self.settings(self.work, autoMemoryDirectory=str(self.memory))
+        os.environ["CLAUDE_PROJECT_DIR"] = str(self.work)
+        os.chdir(self.work)
+        for args in [], [self.memory], ["--all"], ["--unit", "chars"]:
+            told = self.cli("check", *args, "--strict", code=0).out
+            self.assertIn("230 lines, 2,420 bytes; 0 line(s) past", told)
+            self.assertIn(f"\n  {self.work / 'CLAUDE.md'} imports this index, so all of it loads.\n", told)
+            self.assertNotIn("Private", told)
+        for everywhere in False, True:
+            (place,) = memory_reach.find_folders(everywhere=everywhere)
+            self.assertEqual((memory_reach.check(place).buried, memory_reach.archive(place).listed), ([], 0))
+        self.assertIsNone(self.hook("check", "--strict"))
+        self.assertIsNone(self.hook("archive", "--apply"))
+        write(self.memory, {"lost.md": ""})
+        self.assertNotIn("load", self.hook("archive", "--apply")["systemMessage"])
+        self.assertEqual(text_of(self.memory / ARCHIVE), HEADER + "- `lost.md`: (no description)\n")
+
+    def test_what_the_client_drops_is_still_dropped_and_a_huge_index_is_not_imported(self):
+        helper = write(self.work / ".claude/agent-memory/helper", with_notes("<!-- n1.md -->\nn2.md"))
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md @.claude/agent-memory/helper/MEMORY.md"})
+        self.assertEqual(self.loaded(helper), {"n2.md"})
+        write(self.memory, {INDEX: "n1.md".ljust(4 * 2**20 + 1, "x")})
+        self.assertEqual((self.importer(self.memory), self.loaded(self.memory)), (None, set()))
+
+    def test_it_is_not_stranded_unless_the_instructions_are_off_too(self):
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md"})
+        self.settings(self.work, autoMemoryDirectory=str(self.memory), autoMemoryEnabled=False)
+        self.assertEqual(self.findings(self.work), [])
+        self.assertIsNone(self.hook("check", self.work))
+        for name in NO_INSTRUCTIONS, "CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE":
+            with mock.patch.dict(os.environ, {name: "1"}):
+                self.assertEqual([code for code, _, _ in self.findings(self.work)], ["stranded", "past-cut"])
+
+    def test_a_folder_that_the_user_imports_is_never_left_behind_or_retired(self):
+        old = write(self.memory_of(self.home / "old/work"), HEALTHY)
+        write(self.config, {"CLAUDE.md": f"@~/{(old / INDEX).relative_to(self.home).as_posix()}"})
+        self.assertEqual((self.found(), self.strays(self.work)), ({old: []}, []))
+        write(self.memory_of(self.work), HEALTHY)
+        self.assertIn("stays where it is, as every project uses it", self.cli("check", old, self.work).out)
+        os.environ[NO_INSTRUCTIONS] = "1"
+        self.assertEqual(self.found()[old], ["no-project"])
+
+    def test_the_files_of_the_home_and_of_a_directory_that_is_not_the_project_do_not_count(self):
+        write(self.home, {"CLAUDE.md": "@work/m/MEMORY.md"})
+        self.assertIsNone(self.importer(self.memory))
+        shop, default = self.project("shop")
+        self.assertIsNone(self.importer(write(default, {"CLAUDE.md": "@MEMORY.md"})))
+        self.settings(shop, autoMemoryDirectory=str(write(self.memory, {"CLAUDE.md": "@MEMORY.md"})))
+        self.assertIsNone(self.importer(shop))
+
+    def test_a_worktrees_own_files_count(self):
+        _, worktree = self.repository()
+        write(worktree, {"CLAUDE.md": "@m/MEMORY.md"})
+        self.settings(worktree, autoMemoryDirectory=str(write(worktree / "m", HEALTHY)))
+        self.assertEqual(self.importer(worktree), str(worktree / "CLAUDE.md"))
+
+    @posix_only
+    def test_symlinks_count_by_their_real_paths(self):
+        write(self.work, {"docs/rules.md": "@../m/MEMORY.md @../out/MEMORY.md"})
+        (self.work / "CLAUDE.md").symlink_to("docs/rules.md")
+        (self.work / "out").symlink_to(self.folder(HEALTHY))
+        write(self.memory_of(self.work).parent, {})
+        self.memory_of(self.work).symlink_to(self.memory)
+        self.assertEqual(self.importer(self.work), str(self.work / "CLAUDE.md"))
+        self.assertIsNone(self.importer(self.work / "out"))
+        (self.home / "way-back").symlink_to(self.memory)
+        for text, is_imported in ("@~/way-back/MEMORY.md", False), ("@work/m/MEMORY.md", True):
+            (self.work / "CLAUDE.md").unlink()
+            (self.work / "CLAUDE.md").symlink_to(write(self.home, {"dotfile.md": text}) / "dotfile.md")
+            self.assertEqual(bool(self.importer(self.memory)), is_imported)
+
+    def test_a_bare_check_only_names_it_and_no_run_that_did_not_cover_it_writes_there(self):
+        users = write(self.config / "memory", ONE_BURIED)
+        write(self.config, {"CLAUDE.md": "@memory/MEMORY.md"})
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md @README.md", "README.md": "", "m/lost.md": ""})
+        os.environ["CLAUDE_PROJECT_DIR"] = str(self.work)
+        os.chdir(self.work)
+        before = [contents(self.memory), contents(users)]
+        for own_files, code in ({}, 2), (HEALTHY, 0):
+            write(self.memory_of(self.work), own_files)
+            told = self.process("check")
+            commands = re.findall(r"CLAUDE.md imports an index that this run did not check.*\n(.*)", told.out)
+            self.assertEqual((told.code, list(map(self.shell, commands))), (code, [1, 1]))
+            for args in [], ["--all"], ["--hook"], ["--all", "--hook"]:
+                self.cli("archive", "--apply", *args)
+            self.assertEqual([contents(self.memory), contents(users)], before)
+        self.assertNotIn("did not check", self.cli("check", self.work, self.memory, users / INDEX, code=1).out)
+
+    @posix_only
+    def test_a_pipe_or_a_device_is_not_read(self):
+        os.mkfifo(self.work / "CLAUDE.local.md")
+        os.mkfifo(self.work / "pipe.md")
+        (self.work / "zero.md").symlink_to("/dev/zero")
+        (self.work / "loop.md").symlink_to("loop.md")
+        write(self.config, {"CLAUDE.md": "@~/work/pipe.md @~/work/zero.md @~/work/loop.md @a\0.md @~/work/m/MEMORY.md"})
+        self.assertEqual(self.importer(self.memory), str(self.config / "CLAUDE.md"))
+
+    def test_time_is_linear_in_the_size_of_a_claude_md(self):
+        def seconds_for(text):
+            write(self.work, {"CLAUDE.md": f"@a.md\n{text} @b.md"})
+            started = time.process_time()
+            self.assertIsNone(self.importer(self.memory))
+            return time.process_time() - started
+
+        for repeated in (
+            " @a.md",
+            " @a",
+            "@",
+            ".md",
+            " @a.md.",
+            "- ",
+            "[",
+            "<a",
+            "<!--",
+            "`a``",
+            "](",
+            "\n",
+            "a\n",
+            "> ",
+        ):
+            with self.subTest(repeated):
+                short = repeated * (rounds(10_000, 300_000) // len(repeated))
+                self.assertLess(seconds_for(10 * short), 30 * seconds_for(short) + 1)
+
+    def test_only_so_many_imports_are_followed(self):
+        write(self.work, {"CLAUDE.md": " ".join(f"@{number}.md" for number in range(1000)) + " @m/MEMORY.md"})
+        self.assertIsNone(self.importer(self.memory))
 
 
 class StrayCase(FolderCase):
@@ -4119,6 +4453,42 @@ class Reports(ScreenCase):
         )
         self.assertIn("  buried: lost.md, n201.md\n", self.cli("check", folder, self.folder(HEALTHY)).out)
 
+    def test_one_line_is_one_line_on_a_terminal_and_as_ever_in_a_pipe(self):
+        folder = self.folder(HEALTHY)
+        self.assertIn("(as measured): 1 line, ", self.on_terminal("check", folder))
+        self.assertIn("(as measured): 1 lines, ", self.cli("check", folder).out)
+
+    def test_there_is_no_chart_if_nothing_is_buried(self):
+        self.assertEqual(
+            self.cli("check", self.folder(HEALTHY)).out.splitlines()[4:], ["", "Nothing is wrong in this folder."]
+        )
+
+    def test_an_undo_says_that_a_hook_would_write_the_archive_again(self):
+        folder = self.folder(ONE_BURIED)
+        self.assertNotIn("a hook", self.cli("archive", folder, "--apply").out)
+        for flags in [], ["--apply"]:
+            self.assertRegex(self.cli("archive", folder, "--undo", *flags).out, "a hook.*write the archive again")
+        self.assertNotIn("a hook", self.cli("archive", folder, "--undo").out)
+
+    @posix_only
+    def test_a_terminal_that_reports_no_width_gets_80_columns(self):
+        def shown(*args):
+            ours, theirs = os.openpty()
+            self.addCleanup(os.close, ours)
+            environment = {**os.environ, "NO_COLOR": "1"}
+            with subprocess.Popen([sys.executable, TOOL, *args], stdout=theirs, stderr=theirs, env=environment):
+                os.close(theirs)
+                output = b""
+                with contextlib.suppress(OSError):  # which is how Linux says that the other side has closed it
+                    while chunk := os.read(ours, 4096):
+                        output += chunk
+            return output.decode().replace("\r\n", "\n")
+
+        self.projects({"a": ONE_BURIED, "b": HEALTHY})
+        for args in ["check", "--all"], ["check", "/nope"], ["archive", "a"]:
+            self.assertEqual(shown(*args).rpartition("\r")[2], self.on_terminal(*args))
+        self.assertRegex(shown("archive", "a", "--apply"), r"--undo --apply\n\Z")
+
     def test_notes_that_are_too_deep_are_listed_and_charted(self):
         chain = {INDEX: "e.md", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
         told = self.cli("check", self.folder(chain), code=1).out
@@ -4324,18 +4694,35 @@ class SeveralFolders(ScreenCase):
         told = self.cli("archive", "--all", "--show", 5).out
         self.assertEqual((told.count("planned: create"), told.count(POINTER)), (1, 1))
 
-    def test_rows_fit_any_terminal_and_the_worst_are_whole(self):
+    def test_rows_fit_any_terminal_and_go_on_at_one_indent_with_nothing_hidden(self):
         files = {INDEX: "- [t](gone.md)\n- [a](a.md)\n- [a](a.md)\n" + filler(200), "a.md": "", "lost.md": ""}
-        self.projects({f"設計設計{'x' * length}": files for length in (1, 2, 3, 4, 5, 6, 50)})
-        for project in self.home.glob("設*"):
-            write(self.memory_of(project), files)
-        for columns in 50, 60, 80, 100:
+        names = [f"設計設計{'x' * length}" for length in (1, 2, 3, 4, 5, 6, 50)]
+        self.projects(dict.fromkeys(names, files))
+        for columns in 40, 60, 80, 100:
             rows = self.on_terminal("check", "--all", columns=columns).partition("\n\n")[0]
-            self.assert_fits(re.sub("[設計]", "..", rows).splitlines(), 40, columns)
-            self.assertIn(
-                "1 buried 3 index lines cut 1 dead link 1 duplicate entry", " ".join(rows.replace(",", "").split())
-            )
+            lines = re.sub("[設計]", "##", rows).splitlines()
+            self.assert_fits(lines, 45, columns)
+            troubles = "2 notes 1 buried, 3 index lines cut, 1 dead link, 1 duplicate entry"
+            self.assertEqual(" ".join(rows.split()).count(troubles), len(names))
+            indents = {found.end() for line in lines if (found := re.match(r".*2 notes  | +", line))}
+            self.assertEqual(len(indents), 1)
+            self.assertIn(names[-1], rows.replace("\n", ""))
         self.assertRegex(self.on_terminal("check", "--all"), r"x{50}\n +2 notes  1 buried")
+
+    def test_a_combining_mark_takes_no_column(self):
+        widths = {"cafe\u0301": 4, "ที่นี่": 2, "\u1112\u1161\u11ab": 2, "か\u3099": 2, "widest": 6}
+        shown = self.on_terminal("check", *(write(self.home / name, HEALTHY) for name in widths))
+        for name, width in widths.items():
+            self.assertIn(f"{name}{' ' * (6 - width)}  1 note   ok\n", shown)
+
+    def test_the_worst_index_is_the_one_with_the_most_lines_cut(self):
+        many_buried = {INDEX: "- [t](gone.md)", **empty_notes(*(f"lost{n}.md" for n in range(20)))}
+        self.projects({"a": {INDEX: filler(201)}, "b": {INDEX: filler(205)}, "c": many_buried})
+        self.assertRegex(self.cli("check", "--all").out, r"what the worst one needs:\n.* check \S*[/\\]b\S?\n")
+
+    def test_of_folders_that_lose_as_much_the_one_with_more_findings_is_worse(self):
+        folders = [self.folder({INDEX: "- [t](gone.md)\n" * count}) for count in (2, 0, 1)]
+        self.assertRegex(self.cli("check", *folders).out, "ok\n.*1 dead link\n.*2 dead links\n\n")
 
     def test_a_cut_index_is_worse_than_dead_links_and_a_folder_without_a_project_counts_whole(self):
         folders = [self.folder({INDEX: filler(600)}), self.folder({INDEX: "- [t](gone.md)\n" * 2})]
@@ -4601,14 +4988,56 @@ class Hooks(Case):
         self.assertIsNone(self.hook("archive", "--apply"))
         self.assertEqual(text_of(memory / INDEX), entries(200))
 
-    def test_the_person_is_shown_a_rule_that_the_pointer_pushes_out(self):
-        for last_line, shown in ("- never migrate on prod", True), ("- see secret.md", False):
-            write(self.memory_of(self.root), {INDEX: filler(199) + last_line, "secret.md": "", "lost.md": ""})
+    def fill(self, project, last_line):
+        """Give a project a full index that ends in this line, and a buried note."""
+        files = {INDEX: filler(199) + last_line, "friday.md": "", "lost.md": ""}
+        return write(self.memory_of(write(project, {})), files)
+
+    def test_the_person_and_the_agent_are_shown_each_line_that_the_pointer_pushes_out(self):
+        for last_line in "- never migrate on prod", "- [Fridays](friday.md): never ship on Fridays":
+            self.fill(self.root, last_line)
             told = self.hook("archive", "--apply")
-            news = f'this no longer loads: "{last_line}".'
-            self.assertEqual(news in told["systemMessage"], shown)
-            self.assertNotIn(last_line, told["hookSpecificOutput"]["additionalContext"])
-            self.assertNotIn(last_line, self.hook("archive", "--apply")["systemMessage"])
+            for text in told["systemMessage"], told["hookSpecificOutput"]["additionalContext"]:
+                self.assertIn(f'this no longer loads: "{last_line}".', text)
+            self.assertNotIn(last_line, json.dumps(self.hook("archive", "--apply")))
+
+    def test_another_projects_agent_is_not_shown_it(self):
+        for args in ["--all"], [self.root, self.home / "other"]:
+            self.fill(self.root, "- our rule")
+            self.fill(self.home / "other", "- their rule")
+            told = self.hook("archive", "--apply", *args)
+            self.assertRegex(told["systemMessage"], "our rule.*\n.*their rule")
+            self.assertIn("our rule", told["hookSpecificOutput"]["additionalContext"])
+            self.assertNotIn("their rule", told["hookSpecificOutput"]["additionalContext"])
+
+    def test_nobody_is_shown_it_under_show_0(self):
+        self.fill(self.root, "- a secret rule")
+        told = json.dumps(self.hook("archive", "--apply", "--show", 0))
+        self.assertIn("1 line of MEMORY.md does not load", told)
+        self.assertNotIn("secret", told)
+
+    def test_it_is_shown_though_the_run_fails_after_the_index_was_written(self):
+        self.fill(self.root, "- a rule")
+        with mock.patch.object(memory_reach, "tidy_backups", side_effect=OSError(errno.EIO, "Cause")):
+            self.assertRegex(self.hook("archive", "--apply")["systemMessage"], r'\A.*"- a rule".*Cause.*\Z')
+
+    def test_each_command_ends_its_line(self):
+        write(self.memory_of(self.root), {INDEX: filler(201), "lost.md": "", ARCHIVE: "mine, so a repair is refused"})
+        for args in ["check"], ["archive"], ["archive", "--apply"]:
+            commands = re.findall(r"(?m)(?:what to do|for buried notes): (.*)", self.hook(*args)["systemMessage"])
+            self.assertEqual(len(commands), 2)
+            self.assertEqual([self.shell(commands[0]), self.shell(commands[1] + " --force")], [1, 0])
+
+    def test_folders_without_a_project_are_counted_and_one_that_this_project_left_comes_first(self):
+        project = write(self.home / "code/shop", {})
+        write(self.memory_of(project), {INDEX: filler(201)})
+        for gone in "old/shop", "elsewhere/blog":
+            write(self.memory_of(self.home / gone), HEALTHY)
+        os.environ["CLAUDE_PROJECT_DIR"] = str(project)
+        lines = self.hook("check", "--all")["systemMessage"].splitlines()
+        self.assertEqual(len(lines), 3)
+        self.assertIn("may have left a folder behind", lines[0])
+        self.assertEqual(lines[2], "memory-reach: 2 folders have no project on this machine; `check --all` says more.")
 
     def test_many_folders_get_a_line_each_up_to_a_limit_and_what_is_told_once_comes_first(self):
         write(self.memory_of(self.root).parent, {"first.jsonl": ""})
@@ -4617,7 +5046,7 @@ class Hooks(Case):
         for args in ["check"], ["archive", "--apply"]:
             told = self.hook(*args, "--all", "--show", 0)
             for text in told["systemMessage"], told["hookSpecificOutput"]["additionalContext"]:
-                *lines, rest = text.splitlines()
+                *lines, rest = [line for line in text.splitlines() if "To preview" not in line]
                 self.assertLessEqual(len(text), 2000)
                 self.assertEqual(len({re.search(r"gone\d+", line)[0] for line in lines}), len(lines))
                 self.assertIn(len(lines) + int(re.search(r"and (\d+) more", rest)[1]), (30, 31))
@@ -4631,11 +5060,10 @@ class Hooks(Case):
         self.assertIn(str(memory), self.hook("archive", "--apply")["systemMessage"])
         self.assertFalse((self.memory_of(self.root) / ARCHIVE).exists())
 
-    def test_only_a_hook_without_a_folder_asks_where_that_was(self):
-        memory = write(self.memory_of(self.home), HEALTHY)
+    def test_only_a_hook_asks_where_that_was(self):
+        write(self.memory_of(self.home), HEALTHY)
         with mock.patch.object(memory_reach, "hook_directory", side_effect=AssertionError("it asked")):
             self.cli("check", code=0)
-            self.assertIsNone(self.hook("check", memory))
 
     def test_it_scans_no_note_beyond_the_first_step(self):
         write(self.memory_of(self.root), {INDEX: "a.md", "a.md": "b.md", "b.md": "c.md", "c.md": ""})
@@ -4714,6 +5142,16 @@ class CommandLine(Case):
                 self.assert_refused(reason, *args)
                 self.assertIn(reason, self.report(*args, code=2)["errors"][0]["message"])
 
+    def test_a_rows_name_is_a_usage_error_that_gives_the_folders_path(self):
+        for name in "-home-me-code-shop", "-Users-me-shop", "-opt", "C--code-shop", "--server-share", "my_app":
+            folder = write(self.config / "projects" / name / "memory", ONE_BURIED)
+            for args in ["check", name], ["archive", "--apply", name], ["check", "--", name]:
+                with self.subTest(args):
+                    self.assert_refused(f"give the folder's path, {folder}\n", *args)
+        self.assert_refused("unrecognized argument -home-me-typo", "check", "-home-me-typo")
+        self.cli("check", "--", write(Path("-home-made"), HEALTHY), code=0)
+        self.cli("check", write(Path("my_app"), HEALTHY), code=0)
+
     def test_one_bad_folder_does_not_stop_the_others(self):
         folder = self.folder(ONE_BURIED)
         report = self.report("check", folder / "typo", folder, code=2)
@@ -4782,7 +5220,7 @@ class JsonKeys(Case):
     def test_of_check(self):
         project = write(self.home / "shop", {".claude/settings.json": "{oops"})
         folder = write(self.memory_of(project), {**ONE_BURIED, "MEMORY 2.md": ""})
-        write(self.memory_of(self.home / "old/shop"), HEALTHY)
+        write(self.memory_of(self.home / "old/shop"), {"old.md": ""})
         write(self.home, {"list.json": '["/a/b.md"]', "base.json": self.cli("check", folder, "--json").out})
         report = self.report("check", project, "list.json", "typo", "--baseline", "base.json", "--prefix", "/a/")
         self.assert_keys(report, "schema errors warnings folders listings baseline strays")
@@ -4823,12 +5261,12 @@ class Library(Case):
         fields = {
             "Archived": "path listed beyond_before after changes details findings as_loaded",
             "Audit": "path project subagent has_index index_size counts notes buried named_past_cut findings "
-            "other_unit unread lines_not_loaded",
+            "other_unit unread lines_not_loaded imported_by",
             "Counts": "notes in_index via_file in_archive beyond no_route",
             "Finding": "code file line message private fact spots advice",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
-            "Place": "path project findings discovered named",
+            "Place": "path project findings discovered named imported_by",
             "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first pushed_plain",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
@@ -4930,7 +5368,6 @@ ALLOWED_BY_SECTION = {
     "Reports": {"shutil": {"get_terminal_size", "which"}, "sys": {"argv", "stdout"}},
     "Command line": {
         "argparse": {"ArgumentParser", "RawDescriptionHelpFormatter"},
-        "gc": {"freeze"},
         "sys": {"argv", "exit", "stderr", "stdin", "stdout"},
         "threading": {"Thread"},
     },
@@ -5046,8 +5483,8 @@ class Trust(unittest.TestCase):
         return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)} - parameters
 
     def test_only_archive_leads_to_a_write(self):
-        on_the_way = {"main", "run_command", "gather", "visit_all", "report_on_each", "report_on", "archive_report"}
-        self.assertEqual(self.who_can_write(self.SOURCE), {"archive", "archive_place", *on_the_way})
+        on_the_way = {"main", "run_command", "run_as_hook", "run_with_baseline", "run_as_command"}
+        self.assertEqual(self.who_can_write(self.SOURCE), {"archive", "archive_report", "repair_report", *on_the_way})
         line = "    yield from encoding_findings(folder)\n"
         spoiled = self.SOURCE.replace(line, line + "    tidy_backups(folder, [])\n")
         self.assertIn("check", self.who_can_write(spoiled))
@@ -5165,6 +5602,28 @@ class RealClient(Case):
         write(self.config, {"agents/helper.md": "---\nname: helper\ndescription: helps\nmemory: user\n---\nHelp.\n"})
         indexes = [case[0] for case in HIDING[::8] + CUTS]
         self.assert_same_notes(self.config / "agent-memory/helper", indexes, "--agent", "helper")
+
+    def test_an_import_is_spelled_as_we_say(self):
+        write(self.project / "m", with_notes(entries(230)))
+        for text, loads in IMPORT_SPELLINGS:
+            with self.subTest(text):
+                self.assertEqual("n230.md" in self.prompt(write(self.project, {"CLAUDE.md": text})), loads)
+
+    def test_an_index_is_imported_from_where_we_say(self):
+        for number, (files, importer) in enumerate(IMPORT_LAYOUTS):
+            with self.subTest(number):
+                shutil.rmtree(self.home)
+                project = write(self.home / "work", {**files, "m/MEMORY.md": entries(230)})
+                self.assertEqual("n230.md" in self.prompt(project), bool(importer))
+
+    def test_an_index_that_is_auto_memory_and_imported_loads_as_we_say(self):
+        memory = write(self.project / ".claude/memory", with_notes("---\nn0.md\n---\n<!-- n0.md -->\n" + entries(230)))
+        self.settings(self.project, autoMemoryDirectory=str(memory))
+        other = write(self.root / "other", {})
+        self.settings(other, autoMemoryDirectory=str(memory))
+        write(self.project, {"CLAUDE.md": "@.claude/memory/MEMORY.md"})
+        self.assert_same_folder(self.project, other)
+        self.assertEqual([len(self.loaded(start)) for start in (self.project, other)], [230, 200])
 
     def test_bare_check_picks_the_clients_folder(self):
         project, worktree = self.real_repository()
