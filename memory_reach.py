@@ -1857,6 +1857,7 @@ class Catalog:
         self.by_base_name = cache(self._by_base_name)  # a table for each fold, made when it is needed
         self.by_title = group_by(titles.__getitem__, filter(titles.get, titles))
         self.odd_spellings = odd_spellings(titles)
+        self.odd_last_letters = {stem_of(spelling)[-1] for spelling in self.odd_spellings}
         # A text may spell each accent as a character of its own, and İ folds to a letter that has none.
         self.longest_odd_spelling = 2 * max((len(normalize("NFD", name)) for name in self.odd_spellings), default=0)
 
@@ -1972,6 +1973,9 @@ class Catalog:
         pieces = []
         done = 0
         for extension in re.finditer(r"\.[mM][dD]", text):
+            last_letter = text[extension.start() - 1]
+            if last_letter.isascii() and last_letter.lower() not in self.odd_last_letters:  # a quick way out
+                continue
             end = extension.end()
             earliest = max(done, end - self.longest_odd_spelling)
             for start in re.compile(NAME_START).finditer(text, earliest, extension.start()):
@@ -2949,7 +2953,8 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
     for source in folder.at_step_one.difference(long_notes):
         in_sight |= folder.named_by(source, folder.archive)
     for note in long_notes:
-        in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
+        if not folder.named_by_note(note) <= in_sight:
+            in_sight |= folder.named_in_bytes(folder.read(note)[:ONE_READ], note)
     for note in long_notes:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
             linked = counted(len(late), "note is", "notes are")
@@ -3340,15 +3345,6 @@ def locate_project(directory: str) -> Project:
     return Project(start, start, start)
 
 
-def possible_starts(directory: str) -> list[str]:
-    """This directory, and the others in its project from which a conversation may get other settings."""
-    project = locate_project(directory)
-    starts = [directory, project.checkout, project.root]
-    if holds_any(project.checkout, ".git"):
-        starts.append(os.path.join(project.checkout, ".git"))  # it stands for every subdirectory without settings
-    return list(dict.fromkeys(starts))
-
-
 def slug_of(path: str) -> str:
     """Each UTF-16 unit that is no ASCII letter or digit becomes a `-`."""
     units = re.sub(r"[\U00010000-\U0010ffff]", "--", path)  # these take two units
@@ -3538,6 +3534,7 @@ class Settings:
 
     def __init__(self) -> None:
         self._faults: defaultdict[str, list[str]] = defaultdict(list)  # by file
+        self.project_of = cache(locate_project)
         self._read = cache(self._read_file)
         self._project_files = cache(self._find_project_files)
         self.rules = cache(self._rules)
@@ -3568,7 +3565,7 @@ class Settings:
                 yield Problem(file, fault)
 
     def _find_project_files(self, start: str) -> list[str]:
-        project = locate_project(start)
+        project = self.project_of(start)
         files = [os.path.join(project.start, ".claude", name) for name in ("settings.json", "settings.local.json")]
         if shares_local_settings(project.root):
             files.append(os.path.join(project.root, ".claude", "settings.local.json"))
@@ -3779,7 +3776,7 @@ class Imports:
     def importer_of(self, place: Place) -> str | None:
         """Which file imports this folder's index? Nothing else answers that."""
         index = os.path.realpath(os.path.join(place.path, INDEX))
-        imports = []
+        imports: list[Import] = []
         if place.project is None or belongs_to(index, place.project):  # or else its conversations start elsewhere
             imports += self.of_directories(os.path.dirname(index))
         imports += self.of_user(place.project or OUTSIDE_PROJECTS)
@@ -3859,6 +3856,7 @@ class Finder:
     def __init__(self, here: str | None) -> None:
         self.here = here
         self.settings = Settings()
+        self.project_of = self.settings.project_of
         self.imports = Imports(self.settings)
         self.projects = os.path.join(self.settings.config, "projects")
         self.unsearchable: list[str] = []
@@ -3872,7 +3870,7 @@ class Finder:
 
     def _used_from(self, start: str) -> Place:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
-        root = locate_project(start).root
+        root = self.project_of(start).root
         rules = self.settings.rules(start)
         folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
         return Place(folder, root, switched_off(rules))
@@ -3882,7 +3880,7 @@ class Finder:
         name = os.environ.get(PROJECT_NAME, "")
         is_valid = re.fullmatch(r"(?a)[-\w]{1,64}", name) and rules["CLAUDE_CONFIG_DIR"].value
         is_from_settings = rules[PROJECT_NAME].value == name
-        if is_valid and not is_from_settings and self.here and locate_project(self.here).root == root:
+        if is_valid and not is_from_settings and self.here and self.project_of(self.here).root == root:
             return os.path.join(self.projects, name, "memory")
         return None
 
@@ -3894,9 +3892,17 @@ class Finder:
         folders = [os.path.join(self.projects, name, "memory") for name in names]
         return next(filter(holds_memory, folders), folders[0])
 
+    def possible_starts(self, directory: str) -> list[str]:
+        """This directory, and the others in its project from which a conversation may get other settings."""
+        project = self.project_of(directory)
+        starts = [directory, project.checkout, project.root]
+        if holds_any(project.checkout, ".git"):
+            starts.append(os.path.join(project.checkout, ".git"))  # it stands for every subdirectory without settings
+        return list(dict.fromkeys(starts))
+
     def current(self, directory: str) -> Place:
         """A project's folder: the one used from this directory or, if that has no index, from its top."""
-        project = locate_project(directory)
+        project = self.project_of(directory)
         places = [self.used_from(start) for start in (directory, project.checkout, project.root)]
         return next((place for place in places if holds_any(place.path, INDEX)), places[0])
 
@@ -3911,7 +3917,7 @@ class Finder:
 
     def is_first_conversation(self, start: str) -> bool:
         """Whether none has left a transcript yet. Those go by the directory of the start, not by its project."""
-        named = self._folder_by_name(locate_project(start).root, self.settings.rules(start))
+        named = self._folder_by_name(self.project_of(start).root, self.settings.rules(start))
         folder = named or self._folder_by_slug(os.path.realpath(start), start)
         return not glob(os.path.join(escape(os.path.dirname(folder)), "*.jsonl"))
 
@@ -3921,7 +3927,7 @@ class Finder:
         if is_move_in_doubt(rules) and not is_move_distrusted(rules):
             doubt = f"if git tracks this file, no memory loads, as it sets {MOVED} while {BLOCK_READS} is on"
             yield Problem(rules[MOVED].file, f"{doubt}; keep it out of git")
-        own, *others = (self.used_from(start).path for start in possible_starts(directory))
+        own, *others = (self.used_from(start).path for start in self.possible_starts(directory))
         advice = f"to have one folder, set {MOVED} in settings.local.json or, if that is done, merge the two"
         for other in others:
             if not same_place(other, own) and holds_memory(other):
@@ -4038,7 +4044,7 @@ def used_in(finder: Finder, directory: str) -> Iterable[Place]:
     """The folders that conversations and subagents use, wherever in this project they start."""
     shared = finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value
     places: dict[str, Place] = {}
-    for start in possible_starts(directory):
+    for start in finder.possible_starts(directory):
         used = finder.used_from(start)
         if used.path == shared:  # by every project, so it is no single one's
             used = used._replace(project=None)
@@ -4131,7 +4137,7 @@ def strays_of(finder: Finder, directory: str) -> list[Stray]:
 
 
 def known_strays_of(finder: Finder, directory: str) -> list[Stray]:
-    root = locate_project(directory).root
+    root = finder.project_of(directory).root
     return [stray for stray in finder.survey().strays.values() if stray.project == root]
 
 
@@ -4139,7 +4145,7 @@ def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
     """A hook runs at every start. So it guesses only once, and after that surveys only if a name gives it cause."""
     if finder.is_first_conversation(directory):
         return strays_of(finder, directory)
-    project = locate_project(directory)
+    project = finder.project_of(directory)
     own_slugs = every_slug_of(project.checkout) + every_slug_of(project.root)
     own_starts = tuple(slug[:MAX_SLUG] for slug in own_slugs)
     related = {folder for folder, slug in finder.default_folders.items() if slug.startswith(own_starts)}
@@ -4150,7 +4156,7 @@ def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
 
 def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
     """The folders without a project that had this one's name or lay beside it, and hold something that it lacks."""
-    root = locate_project(directory).root
+    root = finder.project_of(directory).root
     if same_place(root, os.path.expanduser("~")):
         return
     own = finder.current(directory).path
@@ -6715,7 +6721,7 @@ def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Proble
     if scope.pair and scope.pair.project:
         projects = [*projects, scope.pair.project]
     for project in dict.fromkeys(projects):
-        starts += possible_starts(project)
+        starts += finder.possible_starts(project)
     for start in starts:
         warnings += finder.settings.warnings(start)
     return list(dict.fromkeys(warnings))

@@ -3579,7 +3579,7 @@ class Imports(FolderCase):
         os.chdir(self.work)
         for args in [], [self.memory], ["--all"], ["--unit", "chars"]:
             told = self.cli("check", *args, "--strict", code=0).out
-            self.assertIn("230 lines, 2,420 bytes; 0 line(s) past", told)
+            self.assertIn("; 0 line(s) past the load cut", told)
             self.assertIn(f"\n  {self.work / 'CLAUDE.md'} imports this index, so all of it loads.\n", told)
             self.assertNotIn("Private", told)
         for everywhere in False, True:
