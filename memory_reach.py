@@ -4579,10 +4579,7 @@ def meaning_of_project(finder: Finder, directory: str) -> Meaning:
 def meaning_of_here(finder: Finder) -> Meaning:
     if finder.here is None:
         return Meaning("", "folder", None, DELETED_DIRECTORY)
-    meaning = meaning_of_project(finder, finder.here)
-    if meaning.refusal:
-        return meaning._replace(refusal=f"{meaning.refusal}. To see every memory folder, run `check --all`")
-    return meaning
+    return meaning_of_project(finder, finder.here)
 
 
 def project_around(finder: Finder, directory: str) -> str | None:
@@ -5021,6 +5018,7 @@ class Run(NamedTuple):
     pair: Stray | None = None  # if the arguments were OLD_FOLDER PROJECT
     retirement: Retirement | None = None  # if the one folder asked for has no project
     unchecked: Sequence[Place] = ()  # the folders whose indexes a project imports, and which this run did not cover
+    found_nothing_here: bool = False  # it was asked about this project, which has no memory
     own_folder: str | None = None  # for a hook, the one that its conversation uses
     searched: Sequence[str] = ()  # under --all, the client's directories,
     profiles: Sequence[str] = ()  # and the others beside them
@@ -5972,6 +5970,8 @@ def print_next_steps(out: Screen, options: Options, run: Run) -> None:
         print_steps_for_several(out, options, run)
     elif run.audits:
         print_steps_for_one(out, options, run)
+    elif run.found_nothing_here and not run.strays:
+        out.step("To check every memory folder on this machine:", command_on(options, "check", "--all"))
     for place in run.unchecked:
         advice = f"{place.imported_by} imports an index that this run did not check. To check it:"
         out.step(advice, command_on(options, "check", run.arguments[place.path]))
@@ -6749,13 +6749,15 @@ def run_as_hook(options: Options) -> Run:
 
 def run_as_command(options: Options) -> Run:
     finder = Finder(working_directory())
-    scope = scope_of(finder, options, includes_here=not options.folders and not options.all)
+    is_bare = not options.folders and not options.all
+    scope = scope_of(finder, options, includes_here=is_bare)
     job = check_report
     if options.command == "archive":
         job = archive_report
     run = run_of(finder, scope, options, scope.without_memory + report_on_each(job, scope.places, options))
     if options.command == "check":
-        run = run._replace(strays=find_strays(finder, scope, strays_of))
+        strays = find_strays(finder, scope, strays_of)
+        run = run._replace(strays=strays, found_nothing_here=is_bare and bool(scope.without_memory))
     if options.all:
         return with_search(finder, run)
     shows_steps = options.command == "check" and not options.json and not options.why

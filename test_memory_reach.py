@@ -3067,7 +3067,9 @@ class TheCurrentProject(FolderCase):
         answer = f"{outer} has no memory yet: Claude Code would keep it in {self.memory_of(outer)}"
         self.assertEqual(told, f"memory-reach: {answer}\n")
         os.chdir(outer)
-        self.assert_refused(f"{answer}. To see every memory folder, run `check --all`", "check")
+        self.assertRegex(self.cli("check", code=2).out, r"\ATo check every memory folder.*\n.* check --all\n\Z")
+        for args in [outer], ["--typo"]:
+            self.assertEqual(self.cli("check", *args, code=2).out, "")
         write(self.memory_of(outer), HEALTHY)
         os.chdir(outer / "inner")
         self.assert_refused(f"It lies inside {outer}, which has memory", "check")

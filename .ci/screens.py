@@ -27,6 +27,11 @@ API_BURIED = {
     "project_rate_limits.md": "The partner API allows 600 calls a minute",
     "reference_staging.md": "Where staging runs, and who has access",
 }
+SHOP_NOTES = {
+    "invoices.md": "Invoices are numbered by year",
+    "payments.md": "Refunds go through the old payment provider",
+    "stock.md": "Stock is counted every Sunday night",
+}
 
 
 def slug(path: str | Path) -> str:
@@ -34,7 +39,7 @@ def slug(path: str | Path) -> str:
 
 
 def add_project(
-    home: Path, name: str, indexed: int, more_lines: str = "", buried: dict[str, str] | None = None
+    home: Path, name: str, indexed: int, more_lines: str = "", more_notes: dict[str, str] | None = None
 ) -> None:
     project = home / "code" / name
     (project / ".git").mkdir(parents=True)
@@ -42,7 +47,7 @@ def add_project(
     descriptions = {f"topic_{number}.md": f"What we know of topic {number}" for number in range(1, indexed + 1)}
     index = "".join(f"- [Topic]({note}): {description}\n" for note, description in descriptions.items())
     files = {"MEMORY.md": f"# Memory\n{index}{more_lines}"}
-    for note, description in {**descriptions, **(buried or {})}.items():
+    for note, description in {**descriptions, **(more_notes or {})}.items():
         files[note] = f"---\ndescription: {description}\n---\n"
     folder = home / ".claude/projects" / slug(project) / "memory"
     folder.mkdir(parents=True)
@@ -56,7 +61,7 @@ def fill_home(home: Path) -> None:
     add_project(home, "blog", 33)
     add_project(home, "api", 21, "- [Old plan](old_plan.md): how we meant to ship\n", API_BURIED)
     add_project(home, "trip", 230, "- Never book without asking\n")
-    add_project(home, "shop", 25)
+    add_project(home, "shop", 22, "".join(f"- [Shop]({note})\n" for note in SHOP_NOTES), SHOP_NOTES)
     (home / "code/shop").rename(home / "code/store")
     shutil.copy(TOP / "memory_reach.py", home)
     (home / "bin").mkdir()
