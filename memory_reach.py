@@ -12,7 +12,7 @@ What it reads:
   - In a memory folder: the index, the archive, every note, their dates, and our own backups.
   - To find folders: the client's settings files (managed, user and project); a project's `.git` file
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
-    profiles (~/.claude*) and on the way to each project (for a very long path, also below that); and the
+    profiles (.claude*) and on the way to each project (for a very long path, also below that); and the
     dates of a project's top-level files. It sees whether a transcript exists, and reads none.
   - To see if an index is imported: your CLAUDE.md; the CLAUDE.md, .claude/CLAUDE.md and CLAUDE.local.md,
     or else AGENTS.md, of each directory that holds the project or the index, short of your home; and the
@@ -21,7 +21,8 @@ What it reads:
     project's, and in other memory folders the names, the symlinks, and any note of the same name.
   - Whether a path that a note or the index spells out exists, but not what that file holds.
   - A baseline or listing that you name, a hook's event on stdin, and before a write Linux's mount table.
-  - Environment variables: the client's own (CLAUDE_*), home, PATH, and the terminal's width and colour.
+  - Environment variables: the client's own (CLAUDE_*), home, PATH, and the terminal's width, colour
+    and encoding.
 
 What it changes, and only under `archive --apply`:
   - It creates, replaces or removes memory-archive-index.md, and one pointer line in MEMORY.md. If
@@ -45,7 +46,7 @@ The file goes from the job to the details:
     the job       check, archive, the cut, the walk and the plan      a newcomer can stop here
     writing       all that changes the disk                           a wary reader can stop here
     the details   errors, reading a folder, pointers, the archive's text, findings
-                  the client's ways: comments, slugs, settings, which folder is whose
+                  the client's ways: comments, slugs, settings, imports, which folder is whose
                   memory that a project left behind, and what a path means
                   baselines, listings, --why
     printing      reports, command line
@@ -301,7 +302,7 @@ class Archived(NamedTuple):
     changes: list[Outcome]  # in the order of writing
     details: PlanDetails
     findings: list[Finding]  # only those that keep the index from loading as it should
-    as_loaded: Reach | None = None  # `after`, by the client's own measure
+    as_loaded: Reach | None = None  # as planned, by the client's own measure; None after a failure
 
     @property
     def beyond_after(self) -> int | None:
@@ -730,7 +731,7 @@ class Writer:
         with open_guarded(path, "rb") as old_file:
             with keep_writers_off(old_file):
                 require_as_planned(old_file, path, change.old)
-            self.changed.add(change.file)
+            self.changed.add(change.file)  # in advance, and `_recover` takes it back if that turns out wrong
             try:
                 if temporary:
                     patiently(partial(os.replace, temporary, path))
@@ -1369,6 +1370,10 @@ def to_disk(name: str) -> str:
     return os.fsdecode(name.encode("utf-8", sys.getfilesystemencodeerrors()))
 
 
+def path_of(folder: str, name: str) -> str:
+    return os.path.join(folder, to_disk(name))
+
+
 def file_type(path: str, follow_symlinks: bool = False) -> int | None:
     """One of stat.S_IF*, or None if there is no file. Unlike `os.path.exists`, it hides no I/O error."""
     with ignoring(errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
@@ -1481,7 +1486,7 @@ class Folder:
         self.place = place
         self.unit = unit
         self.spellings = (place.path, os.path.realpath(place.path))
-        self.subagent = any(parent_name(path) in AGENT_SCOPES for path in self.spellings)
+        self.subagent = any(map(owner_of_subagent, self.spellings))
         self.loader: Loader = "project"
         if place.imported_by:
             self.loader = "import"
@@ -2287,11 +2292,13 @@ def label_item(folder: Folder, name: str, lines: list[str], layout: Layout, is_b
     todays_entry = None
     if description := folder.descriptions.get(name) or folder.descriptions.get(as_path(name)):
         todays_entry = unformatted(f"- `{name}`: {description}")
-    label, length = entry_in(lines, todays_entry, layout, is_below_entries)
+    label, length = label_and_length(lines, todays_entry, layout, is_below_entries)
     return [Line(label, line, name) for line in lines[:length]] + [Line("theirs", line) for line in lines[length:]]
 
 
-def entry_in(lines: list[str], todays_entry: str | None, layout: Layout, is_below_entries: bool) -> tuple[Label, int]:
+def label_and_length(
+    lines: list[str], todays_entry: str | None, layout: Layout, is_below_entries: bool
+) -> tuple[Label, int]:
     """The label of an item's first lines, and how many lines it holds for."""
     for length in range(1, len(lines) + 1):
         if unformatted("".join(lines[:length])) == todays_entry:
@@ -2303,7 +2310,7 @@ def entry_in(lines: list[str], todays_entry: str | None, layout: Layout, is_belo
         return "theirs", len(lines)
     if layout.is_wrapped:  # then no line of it can be told from the entry
         return label_by_form("\n".join(lines), layout), len(lines)
-    was_carried_over_whole = is_below_entries and len(lines) > 1
+    was_carried_over_whole = is_below_entries and len(lines) > 1  # as an entry is that has a remark joined to it
     if was_carried_over_whole:
         return "theirs", len(lines)
     return label_by_form(lines[0], layout), 1
@@ -2361,27 +2368,39 @@ def doubt_the_header(lines: list[Line]) -> list[Line]:
     return doubted + lines[len(header) :]
 
 
-def with_remarks_named(lines: list[Line]) -> list[Line]:
-    """Put a line above each remark that says where it stood, or it would read as one on whatever comes before it."""
+def starts_of_their_text(lines: list[Line]) -> dict[int, str | None]:
+    """For each line that starts some text of theirs below ours: what it is a remark on, if it is one."""
     entries = {number for number, line in enumerate(lines) if line.item and line.label != "theirs"}
     last_entry = max(entries, default=0)
-    named = []
-    stands_under = None  # what of ours has come since the last text of theirs
-    follows_remark = False
+    starts: dict[int, str | None] = {}
+    ours_above = None
     for number, line in enumerate(lines):
         if number in entries:
-            stands_under = f"the entry for `{line.item}`"
+            ours_above = f"the entry for `{line.item}`"
         elif line.label == "ours":
-            stands_under = "the header"
-        elif line.label == "theirs" and line.text.strip() and stands_under:
+            ours_above = "the header"
+        elif line.label == "theirs" and line.text.strip() and ours_above:
             is_between_entries = number - 1 in entries and number < last_entry  # text at the end was just appended
-            is_remark = line.text[0].isspace() or (is_between_entries and not starts_like(line.text, BULLET, HEADING))
-            if is_remark:
-                named.append(Line("theirs", f"- Found under {stands_under}:"))
-            elif follows_remark and named[-1].text.strip():
-                named.append(Line("theirs", ""))  # or it would read as more of that remark
-            follows_remark = is_remark
-            stands_under = None
+            goes_on_with_entry = is_between_entries and not starts_like(line.text, BULLET, HEADING)
+            starts[number] = None
+            if line.text[0].isspace() or goes_on_with_entry:
+                starts[number] = ours_above
+            ours_above = None
+    return starts
+
+
+def with_remarks_named(lines: list[Line]) -> list[Line]:
+    """Above each remark put a line such as "- Found under the entry for `a.md`:", or it would read as on another."""
+    starts = starts_of_their_text(lines)
+    named = []
+    in_remark = False
+    for number, line in enumerate(lines):
+        if number in starts:
+            if starts[number]:
+                named.append(Line("theirs", f"- Found under {starts[number]}:"))
+            elif in_remark and lines[number - 1].text.strip():
+                named.append(Line("theirs", ""))  # or this text would read as more of that remark
+            in_remark = bool(starts[number])
         named.append(line)
     return named
 
@@ -2803,7 +2822,7 @@ def is_dead(folder: Folder, link: Link) -> bool:
     projects = list(upwards(os.path.dirname(folder.place.path)))  # the folder may lie inside its project
     if folder.place.project:
         projects = [folder.place.project]
-    is_project_file = any(os.path.exists(os.path.join(project, to_disk(inside[0]))) for project in projects)
+    is_project_file = any(os.path.exists(path_of(project, inside[0])) for project in projects)
     return link.is_entry and not is_project_file
 
 
@@ -3422,7 +3441,7 @@ def directories_with(slug: str, names_in: NamesIn) -> Namesakes:
     was_cut = len(slug) > MAX_SLUG
     found = walk_down(top, slug[len(top) : MAX_SLUG], was_cut, names_in)
     if was_cut:
-        return directory_with_hash(slug, found.directories, found.is_certain)
+        return directory_with_hash(slug, found)
     return found
 
 
@@ -3459,9 +3478,10 @@ def ways_on(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[t
             yield name, rest[len(f"{slug}-") :]
 
 
-def directory_with_hash(slug: str, tops: list[str], is_certain: bool) -> Namesakes:
+def directory_with_hash(slug: str, tops: Namesakes) -> Namesakes:
     """A slug that was cut leads only as far as `tops`. Its project is one of them, or lies anywhere below."""
-    queue = list(tops)
+    queue = list(tops.directories)
+    is_certain = tops.is_certain
     for directory in islice(queue, MAX_BELOW_CUT):  # the queue grows meanwhile, so the nearest come first
         if slug in [comparable(folder_name_of(form)) for form in unicode_forms(directory)]:
             return Namesakes([directory], True)
@@ -3681,7 +3701,7 @@ MAX_IMPORTS = 1000  # to follow from one directory
 IMPORT = r"""(?x)
     (?<![^ \t\n]) @                                   # As in @docs/a.md, after white space.
     (?= ~/ | [-./0-9A-Za-z] ) (?! // | \S*/_ )        # It starts plainly, names no server and opens no emphasis.
-    ( [^\s\#*<\\[\]]*? \.[mM][dD] )
+    ( [^\0\s\#*<\\[\]]*? \.[mM][dD] )
     (?: \#\S* | [.,;:!?)]* ) (?![^ \t\n])             # An anchor or punctuation is no part of it.
 """
 MARGIN_MARKS = r"[-+*>\d.) \t]"  # of the lists and quotes that a line stands in
@@ -3777,42 +3797,50 @@ class Imports:
         """Which file imports this folder's index? Nothing else answers that."""
         index = os.path.realpath(os.path.join(place.path, INDEX))
         imports: list[Import] = []
-        if place.project is None or belongs_to(index, place.project):  # or else its conversations start elsewhere
-            imports += self.of_directories(os.path.dirname(index))
+        if start := start_nearest_to(index, place.project):
+            imports += self.of_directories(start)
         imports += self.of_user(place.project or OUTSIDE_PROJECTS)
         return next((found.importer for found in imports if same_place(found.path, index)), None)
 
     def of_user(self, start: str) -> list[Import]:
-        """For a conversation that starts in this directory."""
-        return self._loaded((self._users_file,), start, within=None)
+        """What the user's own CLAUDE.md imports, from anywhere, for a conversation that starts here."""
+        return self._unless_off(self._imports_from((self._users_file,), within=None), start)
 
-    def of_directories(self, lowest: str) -> Iterator[Import]:
-        """Of this real path and each directory above it, for a conversation that starts in that directory."""
-        for directory in upwards(lowest):
-            holds_all_projects = lies_in(self._home, directory)  # so its imports need an approval in each
-            if holds_all_projects or lies_in(directory, self._config):
-                continue
+    def of_directories(self, start: str) -> Iterator[Import]:
+        """What the files of this real path, and of each directory above it, import from within their directory."""
+        for directory in filter(self._may_hold_a_project, upwards(start)):
             files = self._instructions_of(directory)
-            agents = os.path.join(directory, "AGENTS.md")
-            if os.path.exists(agents) and not any(map(self._instructions_of, upwards(lowest))):
-                files = (agents,)
-            yield from self._loaded(files, directory, within=directory)
+            agents_file = os.path.join(directory, "AGENTS.md")
+            if os.path.exists(agents_file) and self._reads_agents_files(start):
+                files = (agents_file,)
+            yield from self._unless_off(self._imports_from(files, within=directory), directory)
+
+    def _may_hold_a_project(self, directory: str) -> bool:
+        """Not the home or one above it, whose imports need an approval in each project, nor the client's own."""
+        return not lies_in(self._home, directory) and not lies_in(directory, self._config)
+
+    def _reads_agents_files(self, start: str) -> bool:
+        """The client falls back on those only if it finds no CLAUDE.md, here or further up."""
+        return not any(map(self._instructions_of, upwards(start)))
 
     def _find_instructions(self, directory: str) -> tuple[str, ...]:
-        """Any of these, also further up, keeps the client from reading an AGENTS.md."""
         files = [os.path.join(directory, name) for name in INSTRUCTION_FILES]
         return tuple(file for file in files if os.path.lexists(file) and not same_place(file, self._users_file))
 
-    def _loaded(self, files: tuple[str, ...], start: str, within: str | None) -> list[Import]:
-        imports = self._imports_from(files, within)
+    def _unless_off(self, imports: list[Import], start: str) -> list[Import]:
         if imports and are_imports_off(self.settings.rules(start)):
             return []
         return imports
 
 
-def belongs_to(path: str, project: str) -> bool:
-    """Whether it lies in that project or in a worktree of it."""
-    return lies_in(path, project) or locate_project(path).root == project
+def start_nearest_to(index: str, project: str | None) -> str | None:
+    """The lowest directory above an index in which its conversations may start. None if they start elsewhere."""
+    if project is None:
+        return os.path.dirname(index)
+    is_in_project = lies_in(index, project) or locate_project(index).root == project  # or in a worktree of it
+    if not is_in_project:
+        return None
+    return next(above for above in upwards(index) if above == project or has_project_marks(above))
 
 
 # ======================================================================================
@@ -4244,10 +4272,6 @@ class Inventory(NamedTuple):
     broken_links: list[str]
 
 
-def path_of(folder: str, name: str) -> str:
-    return os.path.join(folder, to_disk(name))
-
-
 def inventory_of(folder: str) -> Inventory:
     top = os.path.realpath(folder)
     files = []
@@ -4507,12 +4531,12 @@ def looks_like_memory(path: str) -> bool:
         return is_under_projects(path) or not has_project_marks(path)
     if holds_any(path, ARCHIVE, BACKUPS):
         return True
-    has_memory_name = os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
+    has_memory_name = os.path.basename(path) == "memory" or owner_of_subagent(path) is not None
     return has_memory_name and not has_project_marks(path)
 
 
 def looks_like_project(path: str) -> bool:
-    """Whether a directory can only stand for its project. A wrong guess could write to the wrong folder."""
+    """Whether a directory without an index stands for its project. A wrong guess could write to the wrong folder."""
     if holds_any(path, INDEX) or looks_like_memory(path):
         return False
     if has_project_marks(path):
@@ -4521,11 +4545,13 @@ def looks_like_project(path: str) -> bool:
         names = os.listdir(path)
     except OSError:  # the trouble comes up again, as this one folder's, when it is read
         return False
-    may_hold_notes = any(is_markdown(name) or name == "memory" for name in names)
-    return is_top_of_project(path) or not may_hold_notes
+    if is_own_project(path):
+        return True
+    # A subdirectory of a checkout stands for that, unless it may be a folder of notes that has lost its index.
+    return not any(is_markdown(name) or name == "memory" for name in names)
 
 
-def is_top_of_project(path: str) -> bool:
+def is_own_project(path: str) -> bool:
     """True of a git checkout's top, and of any directory outside git."""
     project = locate_project(path)
     return project.start == project.checkout
@@ -4539,7 +4565,7 @@ def meaning_of(finder: Finder, path: str) -> Meaning:
         return meaning_of_project(finder, path)
 
     # Many projects have a MEMORY.md of their own. To take one for an index would write into a repository.
-    if holds_any(path, INDEX) and may_be_a_project(finder, path):
+    if holds_any(path, INDEX) and could_have_memory_elsewhere(finder, path):
         memory = likely_memory_of(finder, path)
         if memory and not finder.knows_as_memory(path):
             choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
@@ -4593,11 +4619,11 @@ def project_around(finder: Finder, directory: str) -> str | None:
     return None
 
 
-def may_be_a_project(finder: Finder, path: str) -> bool:
-    """Whether it is marked as one, or a conversation that starts there would get a folder named after it."""
+def could_have_memory_elsewhere(finder: Finder, path: str) -> bool:
+    """Whether it is marked as a project, or a conversation that starts there would get a folder named after it."""
     if has_project_marks(path):
         return True
-    return is_top_of_project(path) and not finder.settings.rules(path)[MOVED].value
+    return is_own_project(path) and not finder.settings.rules(path)[MOVED].value
 
 
 def likely_memory_of(finder: Finder, project: str) -> str | None:
@@ -4652,13 +4678,14 @@ def pair_of(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
     if old is None or not is_new_project(finder, second, old):
         return None
     destination = finder.current(second.path).path
-    if same_place(old.path, destination):
+    is_the_project_itself = lies_in(os.path.realpath(second.path), os.path.realpath(old.path))
+    if same_place(old.path, destination) or is_the_project_itself:
         return None
     return Stray(old.path, destination, second.path)
 
 
 def old_folder_in(meaning: Meaning) -> Place | None:
-    """The folder, if a project may have left it behind. A source tree or a subagent's folder is none."""
+    """The folder, if a project may have left it behind. A repository must be given by its index to count."""
     place = meaning.place
     if place is None or owner_of_subagent(place.path) or not holds_memory(place.path):
         return None
@@ -4845,7 +4872,7 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
 def is_on_disk(folder: str, name: str) -> bool:
     """In either Unicode form."""
     with suppress(ValueError):  # no file can have this name
-        paths = [os.path.join(folder, to_disk(form)) for form in (name, normalize("NFD", name))]
+        paths = [path_of(folder, form) for form in (name, normalize("NFD", name))]
         return any(may_be(stat.S_IFREG, path) for path in paths)
     return False
 
@@ -5762,15 +5789,21 @@ def print_handovers(out: Screen, options: Options, run: Run) -> None:
             for number, step in enumerate(open_steps(out, options, run, handover), 1):
                 out.step(*step, lead=f"{number}. ")
         else:
-            out.prose("The notes are copied, and there is nothing to merge.")
-            if handover.used_by:
-                out.prose(f"The old folder stays where it is, as {handover.used_by} uses it.")
-            elif handover.retirement:
-                out.step(*retire_step(out, handover.retirement, f"Unless {USED_ELSEWHERE}, retire it:"))
+            print_last_step(out, handover)
         if handover is not run.handovers[-1]:
             out.line()
     if any(handover.missing or handover.differing for handover in run.handovers):
         out.prose(SHARING_ADVICE)
+
+
+def print_last_step(out: Screen, handover: Handover) -> None:
+    out.prose("The notes are copied, and there is nothing to merge.")
+    if links := handover.inventory.folder_links:
+        out.prose(f"That leaves out what is behind {counted(len(links), 'link')} to a folder{out.listed(links)}.")
+    if handover.used_by:
+        out.prose(f"The old folder stays where it is, as {handover.used_by} uses it.")
+    elif handover.retirement:
+        out.step(*retire_step(out, handover.retirement, f"Unless {USED_ELSEWHERE}, retire it:"))
 
 
 def print_whose_notes(out: Screen, handover: Handover) -> None:
@@ -5790,10 +5823,10 @@ def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> I
     """All at once, as a person who stopped after the copy would never learn of the merge."""
     check_again = ("Run this check again, to see what is left.",)
     if links := handover.inventory.folder_links:  # the agent might follow them too, so there is no request either
-        fact = counted(len(links), "link in the old folder leads", "links in the old folder lead")
         yield (
-            f"{fact} to a folder{out.listed(links)}. A copy would take all that is behind such a link, so it has to "
-            "go first: move the link itself out of the old folder, and leave what it leads to alone.",
+            f"The old folder has {counted(len(links), 'link')} to a folder{out.listed(links)}. A copy would take all "
+            "that is behind such a link, so it has to go first. Move the link itself out of the old folder, and "
+            "leave what it leads to alone.",
         )
         yield check_again
         return
@@ -6007,6 +6040,11 @@ def was_changed(archived: Archived) -> bool:
     return archived.after is not None and any(outcome.changed for outcome in archived.changes)
 
 
+def did_change(archived: Archived, file: str) -> bool:
+    """A run may change a file and then fail, and no later one would know what that change took away."""
+    return any(outcome.changed and os.path.basename(outcome.file) == file for outcome in archived.changes)
+
+
 def removed_text(lines: int, is_done: bool) -> str:
     number = counted(lines, "archive line")
     if is_done:
@@ -6015,23 +6053,26 @@ def removed_text(lines: int, is_done: bool) -> str:
 
 
 def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
-    """What is unusual about a plan."""
-    details = archived.details
+    """What is unusual about a plan or, after a failure, about the part of it that was carried out."""
+    has_failed = archived.after is None
     remarks: list[str] = []
-    if archived.after is None:
-        return remarks
+    if not has_failed or did_change(archived, INDEX):
+        remarks += remarks_on_index(out, archived.details, is_done)
+    if archived.details.removed and (not has_failed or did_change(archived, ARCHIVE)):
+        remarks.append(removed_text(archived.details.removed, is_done))
+    return remarks
+
+
+def remarks_on_index(out: Screen, details: PlanDetails, is_done: bool) -> Iterator[str]:
     fate = "would not load"
     if is_done:
         fate = "no longer loads"
-    pushed = [f"{INDEX}:{number} {fate}, to make room: {text:.{MAX_QUOTE}}" for number, text in details.pushed.items()]
-    remarks += pushed[: out.show]
-    if len(pushed) > out.show:
-        remarks.append(f"index lines pushed out to make room: {len(pushed) - out.show} more (--show N)")
-    if details.removed:
-        remarks.append(removed_text(details.removed, is_done))
+    for number, text in list(details.pushed.items())[: out.show]:
+        yield f"{INDEX}:{number} {fate}, to make room: {text:.{MAX_QUOTE}}"
+    if len(details.pushed) > out.show:
+        yield f"index lines pushed out to make room: {len(details.pushed) - out.show} more (--show N)"
     for number in details.leftovers:
-        remarks.append(f"{INDEX}:{number} still leads to the archive; it is your line, so delete it")
-    return remarks
+        yield f"{INDEX}:{number} still leads to the archive; it is your line, so delete it"
 
 
 def print_archived(out: Screen, archived: Archived, is_done: bool) -> None:
@@ -6077,9 +6118,11 @@ def archive_row(out: Screen, options: Options, run: Run, report: Report) -> Row 
     """None for a folder about which there is nothing to say."""
     name = row_name(run, report.path)
     archived = report.archived
+    remarks = []
+    if archived:
+        remarks = remarks_on(out, archived, options.apply)
     if report.error or archived is None:
-        return Row(name, Phrase("failed", "red"), [Phrase("see the error below")])
-    remarks = remarks_on(out, archived, options.apply)
+        return Row(name, Phrase("failed", "red"), [Phrase("see the error below")], remarks)
     if not (has_work(archived) or remarks or is_stranded(archived.findings)):
         return None
 
@@ -6280,7 +6323,7 @@ class News(NamedTuple):
 
     for_person: str
     for_agent: str = ""
-    is_urgent: bool = False  # no later run may tell it, so it comes before the lines that are only counted
+    is_urgent: bool = False  # it comes first, so that it is not among the lines that are only counted
 
 
 def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[News]:
@@ -6289,11 +6332,9 @@ def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[N
         change = f"{archived.beyond_before} buried before, {archived.beyond_after} now"
         yield News(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
 
-    # A file may have changed though the run then failed, and no later run would know what that took away.
-    changed = [os.path.basename(outcome.file) for outcome in archived.changes if outcome.changed]
-    if ARCHIVE in changed and archived.details.removed:
+    if did_change(archived, ARCHIVE) and archived.details.removed:
         yield News(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
-    if INDEX in changed and archived.details.pushed and options.show:
+    if did_change(archived, INDEX) and archived.details.pushed and options.show:
         lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in archived.details.pushed.values())
         fact = f"To make room in {INDEX} for the link to the archive, this no longer loads: {lines}."
         for_agent = ""
@@ -6308,7 +6349,7 @@ def is_left_buried(report: Report) -> bool:
 
 
 def findings_to_tell(report: Report) -> list[Finding]:
-    """The other two are told in words of their own."""
+    """The cut and a missing project are told in words of their own."""
     return [finding for finding in report.findings if finding.code not in ("past-cut", "no-project")]
 
 
@@ -6340,7 +6381,7 @@ def news_of_folder(options: Options, run: Run, report: Report, with_buried: list
     commands = []
     if report.reach.lines_past_cut or findings_to_tell(report):
         commands.append(News(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}"))
-    if with_buried[:1] == [report.path]:  # one command serves them all
+    if with_buried and report.path == with_buried[0]:  # one command serves them all
         commands.append(News(f"To preview a fix for buried notes: {archive_command(options, run, with_buried)}"))
     return [in_one_line(report, facts + commands[:1]), *commands[1:]]
 
@@ -6710,21 +6751,29 @@ def find_strays(finder: Finder, scope: Scope, search: Callable[[Finder, str], li
 
 
 def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Problem]:
-    """About the projects in the scope and their settings, and under --all about any project's settings."""
     warnings: list[Problem] = []
-    projects = scope.projects or [place.project for place in scope.places if place.project]
-    for project in projects:
+    for project in scope.projects or [place.project for place in scope.places if place.project]:
         warnings += finder.warnings_about(project)
-    starts = [OUTSIDE_PROJECTS, *(owner_of_subagent(place.path) or place.path for place in scope.places if place.named)]
-    if options.all:
-        projects = projects + finder.survey().projects
-    if scope.pair and scope.pair.project:
-        projects = [*projects, scope.pair.project]
-    for project in dict.fromkeys(projects):
-        starts += finder.possible_starts(project)
-    for start in starts:
+    for start in starts_concerned(finder, scope, options):
         warnings += finder.settings.warnings(start)
     return list(dict.fromkeys(warnings))
+
+
+def starts_concerned(finder: Finder, scope: Scope, options: Options) -> Iterator[str]:
+    """The directories whose settings bear on this run. Those of others are read too, but not warned of."""
+    yield OUTSIDE_PROJECTS
+    projects = list(scope.projects)
+    for place in scope.places:
+        if place.project:
+            projects.append(place.project)
+        elif place.named:
+            yield owner_of_subagent(place.path) or place.path
+    if scope.pair and scope.pair.project:
+        projects.append(scope.pair.project)
+    if options.all:
+        projects += finder.survey().projects
+    for project in dict.fromkeys(projects):
+        yield from finder.possible_starts(project)
 
 
 def run_of(finder: Finder, scope: Scope, options: Options, reports: list[Report]) -> Run:
@@ -6732,7 +6781,7 @@ def run_of(finder: Finder, scope: Scope, options: Options, reports: list[Report]
     return Run(scope.failures + reports, arguments, find_warnings(finder, scope, options), pair=scope.pair)
 
 
-def run_as_hook(options: Options) -> Run:
+def gather_for_hook(options: Options) -> Run:
     """A hook is about its conversation's project, under --all too. Nobody has picked a folder for this one run."""
     finder = Finder(hook_directory())
     scope = scope_of(finder, options, includes_here=not options.folders)
@@ -6747,7 +6796,7 @@ def run_as_hook(options: Options) -> Run:
     return run._replace(strays=find_strays(finder, scope, strays_for_hook), own_folder=own_folder)
 
 
-def run_as_command(options: Options) -> Run:
+def visit_folders(options: Options) -> Run:
     finder = Finder(working_directory())
     is_bare = not options.folders and not options.all
     scope = scope_of(finder, options, includes_here=is_bare)
@@ -6758,11 +6807,12 @@ def run_as_command(options: Options) -> Run:
     if options.command == "check":
         strays = find_strays(finder, scope, strays_of)
         run = run._replace(strays=strays, found_nothing_here=is_bare and bool(scope.without_memory))
-    if options.all:
-        return with_search(finder, run)
     shows_steps = options.command == "check" and not options.json and not options.why
-    if shows_steps:
-        return with_steps(finder, with_unchecked(finder, scope, run))
+    if options.all:
+        run = with_search(finder, run)
+    elif shows_steps:
+        run = with_unchecked(finder, scope, run)
+        run = with_steps(finder, run)
     return run
 
 
@@ -6819,15 +6869,15 @@ def guarded(gather: Callable[[Options], Run], options: Options) -> Run:
         return failed_run("", failure)
 
 
-def run_with_baseline(options: Options) -> Run:
-    """If there is one, it is read first, so that a bad one costs no time."""
+def gather_for_person(options: Options) -> Run:
+    """A baseline is read first, so that a bad one costs no time."""
     if not options.baseline:
-        return run_as_command(options)
+        return visit_folders(options)
     try:
         baseline = read_baseline(options.baseline)
     except FAILURES as failure:
         return failed_run(options.baseline, failure)
-    return with_drifts(options, run_as_command(options), baseline)
+    return with_drifts(options, visit_folders(options), baseline)
 
 
 def with_drifts(options: Options, run: Run, baseline: dict[str, Snapshot]) -> Run:
@@ -6934,9 +6984,9 @@ def run_command(argv: Sequence[str]) -> int:
     except ReachError as misuse:
         return tell_person(Options(json="--json" in argv), failed_run("", misuse))
     if options.hook:
-        tell_hook(options, guarded(run_as_hook, options))
+        tell_hook(options, guarded(gather_for_hook, options))
         return 0  # the client ignores the output of a hook that fails
-    return tell_person(options, guarded(run_with_baseline, options))
+    return tell_person(options, guarded(gather_for_person, options))
 
 
 def use_utf8_on_windows() -> None:

@@ -1391,6 +1391,14 @@ class PointerLine(Case):
         self.assertEqual(self.apply(folder)["listed"], 2)
         self.assertEqual(self.steps(folder)["n200.md"], 2)
 
+    def test_a_line_that_it_pushes_out_is_shown_after_a_failure_only_if_the_index_was_written(self):
+        for step, is_shown in ("_read_back", True), ("_write", False):
+            for others in [], [self.folder(HEALTHY)]:
+                folder = self.folder({INDEX: filler(199) + "- a rule", "lost.md": ""})
+                with mock.patch.object(memory_reach.Writer, step, side_effect=OSError):
+                    told = self.cli("archive", folder, *others, "--apply", code=2).out
+                self.assertEqual("to make room: - a rule" in told, is_shown)
+
     def test_it_may_push_a_comment_of_a_utf_16_index_past_the_cut(self):
         folder = self.folder({INDEX: (filler(199) + "<!-- c -->").encode("utf-16"), "lost.md": ""})
         self.assertEqual(self.apply(folder)["beyond_after"], 0)
@@ -3503,7 +3511,7 @@ IMPORT_SPELLINGS = [
     ("Write `<!--` first.\n\n@m/MEMORY.md\n\nThen `-->`.", True),
     ("(@m/MEMORY.md)", False),
     ("Index:@m/MEMORY.md", False),
-    ("@m/MEMORY.md.bak m/MEMORY.md", False),
+    ("@m/MEMORY.md.bak m/MEMORY.md @m\0/MEMORY.md", False),
     ("` @m/MEMORY.md `", False),
     ("`a\n@m/MEMORY.md\nb`", False),
     ("```\n@m/MEMORY.md", False),
@@ -3631,6 +3639,14 @@ class Imports(FolderCase):
         write(worktree, {"CLAUDE.md": "@m/MEMORY.md"})
         self.settings(worktree, autoMemoryDirectory=str(write(worktree / "m", HEALTHY)))
         self.assertEqual(self.importer(worktree), str(worktree / "CLAUDE.md"))
+
+    def test_a_subdirectorys_files_count_for_the_projects_memory_only_if_conversations_start_there(self):
+        project = write(self.home / "shop", {".git/HEAD": "", "docs/CLAUDE.md": "@m/MEMORY.md"})
+        memory = write(project / "docs/m", HEALTHY)
+        self.settings(project, autoMemoryDirectory=str(memory))
+        self.assertIsNone(self.importer(project))
+        self.settings(project / "docs", autoMemoryDirectory=str(memory))
+        self.assertEqual(self.importer(project / "docs"), str(project / "docs/CLAUDE.md"))
 
     @posix_only
     def test_symlinks_count_by_their_real_paths(self):
@@ -3920,6 +3936,7 @@ class Guesses(StrayCase):
             [self.folder(HEALTHY, "agent-memory/helper"), project],
             [old, in_use.parent],
             [self.folder({**HEALTHY, ".git/HEAD": ""}, "source"), project],
+            [write(other, {INDEX: ""}) / INDEX, other],
             [write(project / "docs", {"a.md": ""}), project],
         ]:
             with self.subTest(args):
@@ -4218,12 +4235,19 @@ class Advice(StrayCase):
             (old / name).symlink_to(repository)
             (old / ".at-the-top").symlink_to(repository)
             self.assertEqual(self.copies(old, project) + self.requests(old, project), [])
-            self.assertIn(f"leads to a folder: {name}. ", self.cli("check", old, project).out)
+            self.assertIn(f"has 1 link to a folder: {name}. ", self.cli("check", old, project).out)
             self.assertNotIn("private", self.cli("check", old, project, "--show", 0).out)
             (old / name).unlink()
             self.follow(old, project)
             self.assertFalse(old.exists())
             self.assertNotIn(b"secret", contents(self.memory_of(project)).values())
+
+    @posix_only
+    def test_a_finished_copy_is_not_said_to_hold_what_is_behind_such_a_link(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        write(self.memory_of(project), self.OLD)
+        (old / "shared").symlink_to(self.folder({"a.md": ""}))
+        self.assertIn("leaves out what is behind 1 link to a folder: shared.", self.cli("check", old, project).out)
 
     @posix_only
     def test_a_broken_link_is_announced_and_stops_nothing(self):
@@ -5485,7 +5509,7 @@ class Trust(unittest.TestCase):
         return {node.id for node in nodes if isinstance(node, ast.Name) and isinstance(node.ctx, ast.Load)} - parameters
 
     def test_only_archive_leads_to_a_write(self):
-        on_the_way = {"main", "run_command", "run_as_hook", "run_with_baseline", "run_as_command"}
+        on_the_way = {"main", "run_command", "gather_for_hook", "gather_for_person", "visit_folders"}
         self.assertEqual(self.who_can_write(self.SOURCE), {"archive", "archive_report", "repair_report", *on_the_way})
         line = "    yield from encoding_findings(folder)\n"
         spoiled = self.SOURCE.replace(line, line + "    tidy_backups(folder, [])\n")
