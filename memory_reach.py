@@ -2215,6 +2215,8 @@ def with_their_text(own_text: str, old_lines: Iterable[Line]) -> bytes:
 
 
 MAX_OPENING = 4096  # bytes of an archive in which to look for our mark
+FOUND_UNDER = "- Found under"  # it opens the line that says where a remark stood, which is theirs from then on
+THE_HEADER = "the header"
 
 # Only "ours" is certain, and so only such a line may leave the archive without being kept among the backups.
 Label = Literal[
@@ -2370,20 +2372,19 @@ def doubt_the_header(lines: list[Line]) -> list[Line]:
 
 def starts_of_their_text(lines: list[Line]) -> dict[int, str | None]:
     """For each line that starts some text of theirs below ours: what it is a remark on, if it is one."""
-    entries = {number for number, line in enumerate(lines) if line.item and line.label != "theirs"}
-    last_entry = max(entries, default=0)
+    last_of_ours = max((number for number, line in enumerate(lines) if line.label == "ours"), default=0)
     starts: dict[int, str | None] = {}
     ours_above = None
     for number, line in enumerate(lines):
-        if number in entries:
+        if line.item and line.label != "theirs":
             ours_above = f"the entry for `{line.item}`"
         elif line.label == "ours":
-            ours_above = "the header"
+            ours_above = THE_HEADER
         elif line.label == "theirs" and line.text.strip() and ours_above:
-            is_between_entries = number - 1 in entries and number < last_entry  # text at the end was just appended
-            goes_on_with_entry = is_between_entries and not starts_like(line.text, BULLET, HEADING)
+            is_between_entries = ours_above != THE_HEADER and number < last_of_ours  # and so it was not just appended
+            stands_alone = starts_like(line.text, HEADING, FOUND_UNDER)
             starts[number] = None
-            if line.text[0].isspace() or goes_on_with_entry:
+            if line.text[0].isspace() or (is_between_entries and not stands_alone):
                 starts[number] = ours_above
             ours_above = None
     return starts
@@ -2397,7 +2398,7 @@ def with_remarks_named(lines: list[Line]) -> list[Line]:
     for number, line in enumerate(lines):
         if number in starts:
             if starts[number]:
-                named.append(Line("theirs", f"- Found under {starts[number]}:"))
+                named.append(Line("theirs", f"{FOUND_UNDER} {starts[number]}:"))
             elif in_remark and lines[number - 1].text.strip():
                 named.append(Line("theirs", ""))  # or this text would read as more of that remark
             in_remark = bool(starts[number])
@@ -2723,9 +2724,8 @@ OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the f
 MARKS_BEFORE_ENTRY = r"<\w+>|\[[xX]\]|[\d_\u2139]"  # tags, a ticked box, numbers, and an emoji that counts as a letter
 OPENS_ITEM = r"[\s>]*(?:[-*+][ \t]|\d+[.)][ \t]|#+ |<li>)|.*\|"  # a list item, a heading or a table cell
 ENDS_TEXT = r"[\s>]*(?:#+ |\||<.*>\s*$)|[-=*_>\s]*$"  # a heading, a table row or a tag; a blank line or a rule
-LIKE_ENTRY = r"[*_]*(?:\s*[:\uff1a\u2013\u2014]|\s+- )"  # after a link, as in [a](a.md): what it says
+LIKE_ENTRY = r"[*_]*(?:\s*(?:[:\uff1a\u2013\u2014]|$)|\s+- )"  # after a link: nothing, or as in [a](a.md): what it says
 LIKE_SENTENCE = r"[*_]*[,.;)\u3001\u3002\uff0c]"  # as in [a](a.md), oldest first
-LIKE_EITHER = r"[*_]*\s*\w"  # as in [a](a.md) has the rest
 SENTENCE_ENDS = tuple(".:!?*\u3002\uff1a")  # or a label's, as in **Rules**
 
 
@@ -2751,33 +2751,48 @@ def opening_link(line: str) -> re.Match[str] | None:
     return link
 
 
-def entry_lines(lines: Iterable[str]) -> Iterator[int]:
+def entry_lines(lines: Sequence[str]) -> set[int]:
     """The number of each line whose first link is an entry."""
-    above = ""
-    bare_entry_above = None  # if that line is an entry with no bullet, the text after its link
+    entries = set()
+    bare_lines = {}  # by number, those that open with a link and no bullet, each by its text after that link
     for number, line in enumerate(lines, 1):
-        bare_entry = None
-        if link := opening_link(line):
-            after_link = line[link.end() :]
-            if re.match(OPENS_ITEM, line[: link.start()]):
-                yield number
-            elif not is_wrapped_sentence(above, bare_entry_above, after_link):
-                bare_entry = after_link
-                yield number
-        above = line
-        bare_entry_above = bare_entry
+        link = opening_link(line)
+        if link and re.match(OPENS_ITEM, line[: link.start()]):
+            entries.add(number)
+        elif link:
+            bare_lines[number] = line[link.end() :]
+
+    # A sentence may have been wrapped just before a link. In doubt it was, as the advice for an entry would break it.
+    for number, rest in bare_lines.items():
+        above = lines[number - 2]
+        rest_above = bare_lines.get(number - 1)
+        if number == 1 or re.match(ENDS_TEXT, above):
+            is_entry = True
+        elif re.match(LIKE_ENTRY, rest):
+            is_entry = rest_above is not None or starts_bare_list(above, rest, bare_lines.get(number + 1))
+        else:
+            is_entry = rest_above is not None and number - 1 in entries and reads_alike(rest_above, rest)
+        if is_entry:
+            entries.add(number)
+    return entries
 
 
-def is_wrapped_sentence(above: str, bare_entry_above: str | None, after_link: str) -> bool:
-    """Whether a line opens with a link only because the line above was wrapped there. In doubt it does."""
-    if re.match(ENDS_TEXT, above):
+def starts_bare_list(above: str, rest: str, rest_below: str | None) -> bool:
+    """Whether a line in the form of an entry has another below it, or describes its link under a finished sentence."""
+    if rest_below is not None and re.match(LIKE_ENTRY, rest_below):
+        return True
+    return ends_sentence(above) and bool(rest.strip(BLANKS + "*_"))
+
+
+def reads_alike(rest_above: str, rest: str) -> bool:
+    """Whether words follow two links as they do in two entries, rather than in the start and the end of a sentence."""
+    if re.match(LIKE_ENTRY, rest_above) or re.match(LIKE_SENTENCE, rest):
         return False
-    if bare_entry_above is None:
-        starts_a_list = above.rstrip().endswith(SENTENCE_ENDS) and re.match(LIKE_ENTRY, after_link)
-        return not starts_a_list
-    if re.match(LIKE_EITHER, after_link):
-        return not re.match(LIKE_EITHER, bare_entry_above)
-    return bool(re.match(LIKE_SENTENCE, after_link))
+    return ends_sentence(rest_above) == ends_sentence(rest)
+
+
+def ends_sentence(text: str) -> bool:
+    return text.rstrip().endswith(SENTENCE_ENDS)
 
 
 def index_links(folder: Folder) -> Iterator[Link]:
@@ -2789,7 +2804,7 @@ def index_links(folder: Folder) -> Iterator[Link]:
         else:
             body.append("\n" * part.text.count("\n"))
     lines = re.sub(CODE_SPAN, "code", without_fences("".join(body))).split("\n")
-    with_entry = set(entry_lines(lines))
+    with_entry = entry_lines(lines)
     for number, line in enumerate(lines, 1):
         for position, link in enumerate(re.finditer(INDEX_LINK, line)):
             is_entry = position == 0 and number in with_entry
@@ -3816,7 +3831,9 @@ class Imports:
             yield from self._unless_off(self._imports_from(files, within=directory), directory)
 
     def _may_hold_a_project(self, directory: str) -> bool:
-        """Not the home or one above it, whose imports need an approval in each project, nor the client's own."""
+        """Not the home or one above it, whose imports need an approval in each project, nor one of the client's."""
+        if ".claude" in (os.path.basename(directory), parent_name(directory)):
+            return False
         return not lies_in(self._home, directory) and not lies_in(directory, self._config)
 
     def _reads_agents_files(self, start: str) -> bool:
@@ -3828,7 +3845,11 @@ class Imports:
         return tuple(file for file in files if os.path.lexists(file) and not same_place(file, self._users_file))
 
     def _unless_off(self, imports: list[Import], start: str) -> list[Import]:
-        if imports and are_imports_off(self.settings.rules(start)):
+        """We do not know that conversations start just there, so the settings at the checkout's top count too."""
+        if not imports:
+            return []
+        starts = (start, self.settings.project_of(start).checkout)
+        if any(are_imports_off(self.settings.rules(directory)) for directory in starts):
             return []
         return imports
 
@@ -4052,10 +4073,8 @@ def survey_machine(finder: Finder) -> Survey:
         if key in places:
             if has_several_projects(finder, folder, found.directories):
                 places[key] = places[key]._replace(project=None)
-        elif identity(os.path.join(folder, INDEX)) in loaded_indexes:  # through a link to that file
-            places[key] = Place(folder)
-        elif finder.imports.importer_of(Place(folder)):
-            places[key] = in_use[key] = Place(folder)
+        elif identity(os.path.join(folder, INDEX)) in loaded_indexes or finder.imports.importer_of(Place(folder)):
+            places[key] = Place(folder)  # its index loads, through a link or an import
         elif holds_memory(folder):
             places[key], stray = judge_unused(finder, folder, found)
             if stray:
@@ -4227,14 +4246,11 @@ def time_of_first_own_note(finder: Finder, folder: str) -> float:
 
 
 def has_a_twin(finder: Finder, folder: str, note: str) -> bool:
-    """Whether another folder has this note too, by the same name and with the same text."""
+    """Whether another folder has this note too, by the same name and with its text, to which it may have added."""
     own_identity = identity(folder)
     top_name = note.partition("/")[0]
-    for other_identity, other in finder.folders_by_name().get(top_name, ()):
-        with suppress(*FAILURES):
-            if other_identity != own_identity and finder.lines_of(other, note) == finder.lines_of(folder, note):
-                return True
-    return False
+    others = (other for key, other in finder.folders_by_name().get(top_name, ()) if key != own_identity)
+    return any(is_merged(finder, folder, other, note) for other in others)
 
 
 def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
@@ -4293,11 +4309,9 @@ def inventory_of(folder: str) -> Inventory:
     return Inventory(sorted(files), sorted(folder_links), sorted(broken_links))
 
 
-def lines_of(folder: str, name: str) -> list[str] | None:
-    """A Markdown file's lines, less the blank ones and those that we write. None if there is no such file."""
-    data = read_file(path_of(folder, name))
-    if data is None:
-        return None
+def lines_of(folder: str, name: str) -> list[str]:
+    """A Markdown file's lines, less the blank ones and those that we write."""
+    data = read_file(path_of(folder, name)) or b""
     lines = without_our_lines(exact_text(data)).split("\n")
     if name == ARCHIVE and is_ours(data):
         lines = [line.text for line in Folder(Place(folder), "bytes").archive_lines if line.label == "theirs"]
@@ -4325,8 +4339,8 @@ def is_merged(finder: Finder, old: str, new: str, name: str) -> bool:
     try:
         if not is_markdown(name):
             return cmp(path_of(old, name), path_of(new, name), shallow=False)
-        remaining = iter(finder.lines_of(new, name) or ())  # each search goes on from where the last one ended
-        return all(line in remaining for line in finder.lines_of(old, name) or ())
+        remaining = iter(finder.lines_of(new, name))  # each search goes on from where the last one ended
+        return all(line in remaining for line in finder.lines_of(old, name))
     except FAILURES:
         return False
 
@@ -4366,7 +4380,7 @@ class Handover(NamedTuple):
     """What is left to do before a stray's notes are all in its destination."""
 
     stray: Stray
-    used_by: str | None  # the project here that loads the old folder
+    used_by: str | None  # the project here that loads the old folder, or the file that imports its index
     samples: list[str]  # of what the old folder says, by which to see a wrong pairing
     inventory: Inventory
     missing: list[str]  # the files that the destination lacks,
@@ -4383,7 +4397,7 @@ def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
     if old.unread:
         raise ReachError("not all of it can be read, so it cannot be copied; run again once it can be")
 
-    used_by = None
+    used_by = finder.imports.importer_of(Place(stray.path))
     if user := finder.survey().in_use.get(identity(stray.path)):
         used_by = user.project or "every project"
     missing = list(missing_files(finder, stray.path, stray.destination))
@@ -5191,7 +5205,9 @@ class Screen:
             short = re.sub(rf"(?<!\S){re.escape(home)}(?=[/\\])", "~", text)
             indent = " " * min(self.columns(lead), self.width // 2)
             wrapper = TextWrapper(self.width, lead, indent, break_long_words=False, break_on_hyphens=False)
-            lines = wrapper.wrap(self.showable(short))
+            # It counts characters, so each wide one is lent a second, which no text that is showable holds.
+            padded = "".join(character.ljust(width_of(character), "\0") for character in self.showable(short))
+            lines = [line.replace("\0", "") for line in wrapper.wrap(padded)]
         for line in lines:
             self.line(line, colour)
 
@@ -5206,6 +5222,12 @@ class Screen:
         if len(names) <= self.show:
             return names
         return [*names[: self.show], more_text(len(names) - self.show)]
+
+    def file_or_note(self, folder: str, file: str) -> str:
+        """A file's path, unless that would give away a note of this folder against --show 0."""
+        if not self.show and lies_in(os.path.realpath(file), os.path.realpath(folder)):
+            return "a note"
+        return file
 
     def listed(self, names: Sequence[str]) -> str:
         """The end of a sentence that has counted these, capped by --show."""
@@ -5243,7 +5265,16 @@ def print_rows(out: Screen, rows: Sequence[Row]) -> None:
         for line in others:
             out.phrases(Phrase(" " * indent), *line)
         for remark in row.remarks:
-            out.line(out.clipped(f"    {remark}"))
+            print_remark(out, remark)
+
+
+def print_remark(out: Screen, remark: str) -> None:
+    """If it is too wide, what it quotes gets a line of its own."""
+    fact, colon, quote = remark.partition(": ")
+    if colon and out.columns(f"    {remark}") > out.width:
+        out.line(out.clipped(f"    {fact}:"))
+        remark = f"  {quote}"
+    out.line(out.clipped(f"    {remark}"))
 
 
 def wrapped(phrases: Sequence[Phrase], room: int) -> list[list[Phrase]]:
@@ -5485,7 +5516,9 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
     share = percentage(counts.beyond, counts.notes)
     out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
     if audit.imported_by:
-        out.prose(f"{audit.imported_by} imports this index, so all of it loads.", lead="  ")
+        out.prose(
+            f"{out.file_or_note(audit.path, audit.imported_by)} imports this index, so all of it loads.", lead="  "
+        )
     if audit.other_unit:
         out.prose(other_unit_text(audit.other_unit, unit), lead="  ")
 
@@ -5801,7 +5834,8 @@ def print_last_step(out: Screen, handover: Handover) -> None:
     if links := handover.inventory.folder_links:
         out.prose(f"That leaves out what is behind {counted(len(links), 'link')} to a folder{out.listed(links)}.")
     if handover.used_by:
-        out.prose(f"The old folder stays where it is, as {handover.used_by} uses it.")
+        user = out.file_or_note(handover.stray.path, handover.used_by)
+        out.prose(f"The old folder stays where it is, as {user} uses it.")
     elif handover.retirement:
         out.step(*retire_step(out, handover.retirement, f"Unless {USED_ELSEWHERE}, retire it:"))
 
@@ -5809,7 +5843,8 @@ def print_last_step(out: Screen, handover: Handover) -> None:
 def print_whose_notes(out: Screen, handover: Handover) -> None:
     """A copy cannot be taken back, so a wrong pairing must be seen before it."""
     if handover.used_by:
-        out.prose(f"Take care: {handover.used_by} uses the old folder, so these may be another project's notes.", "red")
+        user = out.file_or_note(handover.stray.path, handover.used_by)
+        out.prose(f"Take care: {user} uses the old folder, so these may be another project's notes.", "red")
     if samples := handover.samples[: out.show]:
         out.prose("The old folder has notes such as these. Go on only if they are this project's:")
         for sample in samples:
@@ -6006,7 +6041,8 @@ def print_next_steps(out: Screen, options: Options, run: Run) -> None:
     elif run.found_nothing_here and not run.strays:
         out.step("To check every memory folder on this machine:", command_on(options, "check", "--all"))
     for place in run.unchecked:
-        advice = f"{place.imported_by} imports an index that this run did not check. To check it:"
+        importer = out.file_or_note(place.path, str(place.imported_by))
+        advice = f"{importer} imports an index that this run did not check. To check it:"
         out.step(advice, command_on(options, "check", run.arguments[place.path]))
     print_profiles(out, options, run)
 
@@ -6324,6 +6360,7 @@ class News(NamedTuple):
     for_person: str
     for_agent: str = ""
     is_urgent: bool = False  # it comes first, so that it is not among the lines that are only counted
+    in_short: str = ""  # for the person, if room is short: only its urgent part
 
 
 def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[News]:
@@ -6392,7 +6429,9 @@ def in_one_line(report: Report, items: Sequence[News]) -> News:
     told = [item.for_agent for item in items if item.for_agent]
     if told and not is_stranded(report.findings):  # the person may have switched it off
         for_agent = problem_text(Problem(report.path, " ".join(told)))
-    return News(for_person, for_agent, any(item.is_urgent for item in items))
+    if urgent := [item.for_person for item in items if item.is_urgent]:
+        return News(for_person, for_agent, True, problem_text(Problem(report.path, " ".join(urgent))))
+    return News(for_person, for_agent)
 
 
 def news_of_strays(options: Options, run: Run) -> Iterator[News]:
@@ -6436,7 +6475,10 @@ def hook_json(options: Options, run: Run) -> Json:
     """Empty if there is nothing to say."""
     news = all_news(options, run)
     whole: Json = {}
-    if for_person := [f"{PROGRAM}: {visible(item.for_person)}" for item in news]:
+    for_person = [f"{PROGRAM}: {visible(item.for_person)}" for item in news]
+    if len("\n".join(for_person)) > MAX_NEWS:
+        for_person = [f"{PROGRAM}: {visible(item.in_short or item.for_person)}" for item in news]
+    if for_person:
         whole["systemMessage"] = within_limit(for_person, PROGRAM + ": ... and {} more; see `check --all`.")
     if for_agent := [visible(item.for_agent) for item in news if item.for_agent]:
         context = within_limit(for_agent, "... and {} more.")
@@ -6829,7 +6871,7 @@ def with_steps(finder: Finder, run: Run) -> Run:
     """Add how far each sure stray has been copied or, for one folder without a project, how to retire it."""
     if len(run.audits) == 1 and NO_PROJECT in run.audits[0].findings and not run.strays:
         return run._replace(retirement=retirement_of(run.audits[0].path, links_in_memory(finder, ())))
-    sure = [stray for stray in run.strays if not stray.guessed_from]
+    sure = [stray for stray in run.strays if not stray.guessed_from and not dangling_link(stray.path)]
     if not sure:
         return run
 

@@ -931,11 +931,16 @@ class Findings(Case):
             "See the\n[plan](b.md) and the\n([log](a.md)) for more",
             "[b](b.md): see the\n[log](a.md) for more",
             "[b](b.md) and the\n[log](a.md), oldest first",
+            "[b](b.md) has more, and so has the\n[log](a.md) of last year.",
+            "[b](b.md): details are in the\n[log](a.md) (oldest first).",
         ]
         table = [(f"{text}\n\n- [a](a.md)", []) for text in wrapped]
         table += [
             ("[a](a.md): one\n[b](b.md)\n[a](a.md) - three", [3]),
             ("[a](a.md) one\n[b](b.md) two\n[a](a.md) three", [3]),
+            ("Project notes\n[a](a.md): one\n[a](a.md): two", [3]),
+            ("Notes:\n[[a]]\n[[a]]", [3]),
+            ("- [a](a.md)\n\nRules:\n[a](a.md): alone", [4]),
             ("**Rules**\n🔥 [a](a.md): one\n🔥 [a](a.md): two", [3]),
             ("# T\n[a](a.md) one\n\n> [a](a.md) two\n>\n> [a](a.md) three\n---\n[a](a.md)", [4, 6, 8]),
             ("Some of the\n- [a](a.md), one\n  1. [a](a.md), two\n> - [a](a.md)", [3, 4]),
@@ -1476,7 +1481,8 @@ class OthersLines(Case):
             (f"{a}\tone\n\n\ttwo\n{b}  > three\n", f"{under('a.md')}\tone\n\n\ttwo\n{under('b.md')}  > three\n"),
             (f"{a}{b}\n  loose\n", under("b.md") + "  loose\n"),
             (f"{a}obsolete\n{b}appended\n", under("a.md") + "obsolete\n\nappended\n"),
-            (f"{a}- an item\n{b}", "- an item\n"),
+            (f"{a}\n- an item\n{b}", under("a.md") + "- an item\n"),
+            (f"{a}{under('x.md')}  merged in\n{b}", under("x.md") + "  merged in\n"),
             (f"{a}## Heading\n  indented\n{b}", "## Heading\n  indented\n"),
             (f"  on top\n{a}{b}", "- Found under the header:\n  on top\n"),
             (f"{a}<<<<<<< HEAD\n  ours\n=======\n>>>>>>> x\n{b}", under("a.md") + "  ours\n"),
@@ -3552,7 +3558,7 @@ IMPORT_LAYOUTS = [
     ({"../.claude/CLAUDE.md": "@../hub.md", "../hub.md": "@work/m/MEMORY.md"}, "../hub.md"),
     ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": '{"autoMemoryEnabled": false}'}, "CLAUDE.md"),
     ({"CLAUDE.md": "@m/MEMORY.md", "../.claude/settings.json": json.dumps(BLOCKED)}, "CLAUDE.md"),
-    ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": '{"claudeMdExcludes": ["**/CLAUDE.md"]}'}, None),
+    ({".claude/CLAUDE.md": "@../m/MEMORY.md", ".claude/settings.json": '{"claudeMdExcludes": ["**/CLAUDE.md"]}'}, None),
     ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": json.dumps({"env": {NO_INSTRUCTIONS: "1"}})}, None),
 ]
 
@@ -3617,12 +3623,33 @@ class Imports(FolderCase):
             with mock.patch.dict(os.environ, {name: "1"}):
                 self.assertEqual([code for code, _, _ in self.findings(self.work)], ["stranded", "past-cut"])
 
+    def test_the_projects_switch_holds_wherever_in_it_the_importing_file_is(self):
+        for directory, marks in (".claude", {}), (".claude/memory", {}), ("docs", {".git/HEAD": ""}):
+            project = write(
+                self.home / f"shop{next(self.numbers)}", {f"{directory}/CLAUDE.md": "@m/MEMORY.md", **marks}
+            )
+            memory = write(project / directory / "m", HEALTHY)
+            self.assertEqual(bool(self.importer(memory)), directory != ".claude/memory")
+            self.settings(project, env={NO_INSTRUCTIONS: "1"})
+            self.assertIsNone(self.importer(memory))
+
+    def test_show_0_names_no_note_that_imports_it(self):
+        write(self.work, {"CLAUDE.md": "@m/secret.md", "m/secret.md": "@MEMORY.md"})
+        for args in [self.memory], [self.work], [self.memory, write(self.home / "shop", {})]:
+            self.assertIn("secret.md", self.cli("check", *args).out)
+            self.assertNotIn("secret", self.cli("check", *args, "--show", 0).out)
+
+    def test_a_copy_of_it_to_another_project_is_warned_of(self):
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md"})
+        told = self.cli("check", self.memory, write(self.home / "shop", {})).out
+        self.assertIn(f"Take care: {self.work / 'CLAUDE.md'} uses the old folder", told)
+
     def test_a_folder_that_the_user_imports_is_never_left_behind_or_retired(self):
         old = write(self.memory_of(self.home / "old/work"), HEALTHY)
         write(self.config, {"CLAUDE.md": f"@~/{(old / INDEX).relative_to(self.home).as_posix()}"})
         self.assertEqual((self.found(), self.strays(self.work)), ({old: []}, []))
         write(self.memory_of(self.work), HEALTHY)
-        self.assertIn("stays where it is, as every project uses it", self.cli("check", old, self.work).out)
+        self.assertRegex(self.cli("check", old, self.work).out, r"stays where it is, as \S*CLAUDE.md uses it")
         os.environ[NO_INSTRUCTIONS] = "1"
         self.assertEqual(self.found()[old], ["no-project"])
 
@@ -3806,6 +3833,8 @@ class Guesses(StrayCase):
         self.assertNotIn("Nothing is wrong", self.cli("check", project).out)
         append(memory / INDEX, self.OLD[INDEX])
         self.assertEqual(self.guesses(project), [])
+        append(old / "rule.md", "a line that a sync has brought\n")
+        self.assertEqual(self.guesses(project), [old])
 
     def test_notes_copied_from_a_wrong_folder_do_not_end_the_guess_of_the_right_one(self):
         for kind in "gone", "retired", "alive":
@@ -4259,6 +4288,13 @@ class Advice(StrayCase):
         self.follow(old, project)
         self.assertEqual(set(contents(self.memory_of(project))), {INDEX, "rule.md", "sub/z.txt"})
         self.assertFalse(old.exists())
+
+    @posix_only
+    def test_an_old_folder_that_is_a_broken_link_gets_one_error(self):
+        project, old = self.left_behind("code/foo", "code/bar")
+        shutil.rmtree(old)
+        old.symlink_to(self.home / "code/foo/memory")
+        self.assertRegex(self.cli("check", old, project, code=2).err, r"\A.*which is missing.*\n\Z")
 
     def test_time_is_linear_in_the_number_of_folders_to_retire(self):
         self.settings(self.home, autoMemoryDirectory=str(self.folder(HEALTHY)))
@@ -4741,6 +4777,16 @@ class SeveralFolders(ScreenCase):
         for name, width in widths.items():
             self.assertIn(f"{name}{' ' * (6 - width)}  1 note   ok\n", shown)
 
+    def test_prose_wraps_by_columns(self):
+        project = write(self.home / ("設計" * 5), {})
+        shown = self.on_terminal("check", project, columns=50).splitlines()[0]
+        self.assertTrue(shown.endswith("設計 has no memory"), shown)
+
+    def test_a_long_line_that_is_pushed_out_gets_a_line_of_its_own(self):
+        rule = "- [Fridays](feedback_friday.md): never ship on Fridays"
+        self.projects({"a": {INDEX: filler(199) + rule, "lost.md": ""}, "b": HEALTHY})
+        self.assertIn(f"would not load, to make room:\n      {rule}\n", self.on_terminal("archive", "--all"))
+
     def test_the_worst_index_is_the_one_with_the_most_lines_cut(self):
         many_buried = {INDEX: "- [t](gone.md)", **empty_notes(*(f"lost{n}.md" for n in range(20)))}
         self.projects({"a": {INDEX: filler(201)}, "b": {INDEX: filler(205)}, "c": many_buried})
@@ -5041,6 +5087,13 @@ class Hooks(Case):
         told = json.dumps(self.hook("archive", "--apply", "--show", 0))
         self.assertIn("1 line of MEMORY.md does not load", told)
         self.assertNotIn("secret", told)
+
+    def test_other_news_gives_way_to_those_lines_when_room_is_short(self):
+        for number in range(7):
+            self.fill(self.home / f"p{number}", f"- rule {number}")
+        told = self.hook("archive", "--apply", "--all")["systemMessage"]
+        self.assertEqual(re.findall(r'"- rule (\d)"', told), list("0123456"))
+        self.assertLessEqual(len(told), 2000)
 
     def test_it_is_shown_though_the_run_fails_after_the_index_was_written(self):
         self.fill(self.root, "- a rule")
