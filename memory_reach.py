@@ -3594,7 +3594,7 @@ class Settings:
 
     def warnings(self, start: str) -> Iterator[Problem]:
         """About the files that hold for a conversation that starts in this directory, and about no others."""
-        for file in self._first_file, self.user, *self._project_files(start), *self.managed:
+        for file in (self._first_file, self.user, *self._project_files(start), *self.managed):
             self._read(file)
             for fault in self._faults[file]:
                 yield Problem(file, fault)
@@ -3713,6 +3713,7 @@ def is_move_distrusted(rules: Rules) -> bool:
 INSTRUCTION_FILES = ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
 IMPORT_DEPTH = 4  # the client follows no fifth import in a row
 MAX_IMPORTS = 1000  # to follow from one directory
+MAX_IMPORTING_LINES = 20_000  # of one file in which to look for them
 IMPORT = r"""(?x)
     (?<![^ \t\n]) @                                   # As in @docs/a.md, after white space.
     (?= ~/ | [-./0-9A-Za-z] ) (?! // | \S*/_ )        # It starts plainly, names no server and opens no emphasis.
@@ -3738,8 +3739,9 @@ class Import(NamedTuple):
 
 
 def imports_in(text: str) -> list[str]:
-    """The Markdown files that a text imports, as it spells them."""
-    body = with_unix_newlines(text[frontmatter_end(text) :])
+    """The Markdown files that a text imports in its prose, as it spells them."""
+    lines = with_unix_newlines(text[frontmatter_end(text) :]).split("\n", MAX_IMPORTING_LINES)
+    body = "\n".join(lines[:MAX_IMPORTING_LINES])
     if not re.search(IMPORT, body):  # as in most files, and the patterns below are slow to compile
         return []
     prose = []
@@ -4720,7 +4722,8 @@ def is_new_project(finder: Finder, meaning: Meaning, old: Place) -> bool:
 
 def indexes_imported_in(finder: Finder, directory: str) -> Iterator[Place]:
     """The folders whose indexes a conversation in this directory gets through a CLAUDE.md."""
-    for found in *finder.imports.of_directories(os.path.realpath(directory)), *finder.imports.of_user(directory):
+    imports = [*finder.imports.of_directories(os.path.realpath(directory)), *finder.imports.of_user(directory)]
+    for found in imports:
         if os.path.basename(found.path) == INDEX:
             yield Place(os.path.dirname(found.path), imported_by=found.importer)
 

@@ -3743,9 +3743,10 @@ class Imports(FolderCase):
                 short = repeated * (rounds(10_000, 300_000) // len(repeated))
                 self.assertLess(seconds_for(10 * short), 30 * seconds_for(short) + 1)
 
-    def test_only_so_many_imports_are_followed(self):
-        write(self.work, {"CLAUDE.md": " ".join(f"@{number}.md" for number in range(1000)) + " @m/MEMORY.md"})
-        self.assertIsNone(self.importer(self.memory))
+    def test_only_so_many_imports_and_lines_are_followed(self):
+        for before in " ".join(f"@{number}.md" for number in range(1000)), "\n" * 20_000:
+            write(self.work, {"CLAUDE.md": before + " @m/MEMORY.md"})
+            self.assertIsNone(self.importer(self.memory))
 
 
 class StrayCase(FolderCase):
