@@ -5817,8 +5817,8 @@ def print_guesses(out: Screen, options: Options, run: Run) -> None:
 
 def print_handovers(out: Screen, options: Options, run: Run) -> None:
     for handover in run.handovers:
-        is_plain_which = len(run.handovers) == 1 and run.has_report_on(handover.stray.path)
-        if not is_plain_which:
+        needs_a_heading = len(run.handovers) > 1 or not run.has_report_on(handover.stray.path)
+        if needs_a_heading:
             out.prose(f"Nothing loads the notes in {handover.stray.path}.", "red")
         if handover.missing or handover.differing:
             print_whose_notes(out, handover)
