@@ -1447,7 +1447,7 @@ def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[
     if directory.count("/") > MAX_DEPTH:
         raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
     try:
-        with os.scandir(os.path.join(root, to_disk(directory))) as entries:
+        with os.scandir(path_of(root, directory)) as entries:
             for entry in entries:
                 path = directory + from_disk(entry.name)
                 if entry.name.startswith("."):
@@ -4261,7 +4261,8 @@ def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
     for default in finder.default_folders:
         folders += glob(os.path.join(escape(os.path.dirname(default)), RETIRED, "*"))
     table = defaultdict(list)
-    for key, folder in zip(map(identity, folders), folders):
+    for folder in folders:
+        key = identity(folder)
         with suppress(OSError):
             for name in os.listdir(folder):
                 table[from_disk(name)].append((key, folder))
@@ -4391,6 +4392,10 @@ class Handover(NamedTuple):
     may_fall_short: bool  # some kinds of `cp -n` skip a subfolder that the destination has already
     retirement: Retirement | None  # once nothing is missing, and only for an unused folder that the client made
 
+    @property
+    def is_open(self) -> bool:
+        return bool(self.missing or self.differing)
+
 
 def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
     if lies_in(os.path.realpath(stray.destination), os.path.realpath(stray.path)):
@@ -4403,6 +4408,10 @@ def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
     if user := finder.survey().in_use.get(identity(stray.path)):
         used_by = user.project or "every project"
     missing = list(missing_files(finder, stray.path, stray.destination))
+    differing = list(differing_files(finder, stray.path, stray.destination))
+    samples = []
+    if missing or differing:  # only then are they shown, and they may take a second read of every note
+        samples = samples_of(old)
     top_names = {to_disk(name.partition("/")[0]) for name in missing}
     retirement = None
     if is_under_projects(stray.path) and not missing and not used_by:
@@ -4410,11 +4419,11 @@ def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
     return Handover(
         stray=stray,
         used_by=used_by,
-        samples=samples_of(old),
+        samples=samples,
         inventory=finder.inventory_of(stray.path),
         missing=missing,
         missing_notes=sum(name in old.notes for name in missing),
-        differing=list(differing_files(finder, stray.path, stray.destination)),
+        differing=differing,
         may_fall_short=holds_any(stray.destination, *top_names),
         retirement=retirement,
     )
@@ -5820,7 +5829,7 @@ def print_handovers(out: Screen, options: Options, run: Run) -> None:
         needs_a_heading = len(run.handovers) > 1 or not run.has_report_on(handover.stray.path)
         if needs_a_heading:
             out.prose(f"Nothing loads the notes in {handover.stray.path}.", "red")
-        if handover.missing or handover.differing:
+        if handover.is_open:
             print_whose_notes(out, handover)
             for number, step in enumerate(open_steps(out, options, run, handover), 1):
                 out.step(*step, lead=f"{number}. ")
@@ -5828,7 +5837,7 @@ def print_handovers(out: Screen, options: Options, run: Run) -> None:
             print_last_step(out, handover)
         if handover is not run.handovers[-1]:
             out.line()
-    if any(handover.missing or handover.differing for handover in run.handovers):
+    if any(handover.is_open for handover in run.handovers):
         out.prose(SHARING_ADVICE)
 
 
@@ -6453,7 +6462,7 @@ def all_news(options: Options, run: Run) -> list[News]:
     for report in run.reports:
         news += news_of_folder(options, run, report, with_buried)
     news += news_of_strays(options, run)
-    if orphans := {report.path for report in run.reports if has_code(report.findings, "no-project")}:
+    if orphans := [report for report in run.reports if has_code(report.findings, "no-project")]:
         folders = counted(len(orphans), "folder has", "folders have")
         news.append(News(f"{folders} no project on this machine; `check --all` says more."))
     if run.unread:
@@ -6681,13 +6690,14 @@ def archive_report(place: Place, options: Options) -> Report:
 def state_report(place: Place, options: Options) -> Report:
     """How a folder stands, for a hook. What is said at every start must be so by the client's own measure."""
     folder = Folder(place_to_work_on(place), "chars")
-    findings = list(blocking_findings(folder))
     if options.strict:
         findings = list(all_findings(folder))
-    report = Report(place.path, findings=findings)
+    else:
+        findings = list(blocking_findings(folder))
+    reach = Reach(0, 0, 0)
     if folder.index is not None:
-        report = report._replace(reach=folder.reach())
-    return report._replace(unread=sorted(folder.unread))
+        reach = folder.reach()
+    return Report(place.path, reach=reach, findings=findings, unread=sorted(folder.unread))
 
 
 def repair_report(place: Place, options: Options) -> Report:
