@@ -6483,15 +6483,22 @@ def within_limit(lines: Sequence[str], rest: str) -> str:
     return "\n".join(shown)
 
 
+def message_for_person(news: Sequence[News]) -> str:
+    """The urgent lines lose their other news only if they would not all fit with it."""
+    rest = PROGRAM + ": ... and {} more; see `check --all`."
+    lines = [f"{PROGRAM}: {visible(item.for_person)}" for item in news]
+    urgent = [line for line, item in zip(lines, news) if item.is_urgent]
+    if len("\n".join([*urgent, rest.format(len(news))])) > MAX_NEWS:
+        lines = [f"{PROGRAM}: {visible(item.in_short or item.for_person)}" for item in news]
+    return within_limit(lines, rest)
+
+
 def hook_json(options: Options, run: Run) -> Json:
     """Empty if there is nothing to say."""
     news = all_news(options, run)
     whole: Json = {}
-    for_person = [f"{PROGRAM}: {visible(item.for_person)}" for item in news]
-    if len("\n".join(for_person)) > MAX_NEWS:
-        for_person = [f"{PROGRAM}: {visible(item.in_short or item.for_person)}" for item in news]
-    if for_person:
-        whole["systemMessage"] = within_limit(for_person, PROGRAM + ": ... and {} more; see `check --all`.")
+    if news:
+        whole["systemMessage"] = message_for_person(news)
     if for_agent := [visible(item.for_agent) for item in news if item.for_agent]:
         context = within_limit(for_agent, "... and {} more.")
         whole["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}

@@ -5096,6 +5096,14 @@ class Hooks(Case):
         self.assertEqual(re.findall(r'"- rule (\d)"', told), list("0123456"))
         self.assertLessEqual(len(told), 2000)
 
+    def test_but_not_if_it_is_only_other_folders_that_do_not_fit(self):
+        self.fill(self.root, "- a rule")
+        for number in range(30):
+            write(self.memory_of(write(self.home / f"p{number}", {})), {INDEX: filler(205)})
+        first, *_, last = self.hook("archive", "--apply", "--all")["systemMessage"].splitlines()
+        self.assertRegex(first, '0 now.*"- a rule".*1 line of MEMORY.md does not load.*To see what to do')
+        self.assertRegex(last, r"and \d+ more")
+
     def test_it_is_shown_though_the_run_fails_after_the_index_was_written(self):
         self.fill(self.root, "- a rule")
         with mock.patch.object(memory_reach, "tidy_backups", side_effect=OSError(errno.EIO, "Cause")):
