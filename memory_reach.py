@@ -14,8 +14,8 @@ What it reads:
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
     profiles (.claude*) and on the way to each project (for a very long path, also below that); and the
     dates of a project's top-level files. It sees whether a transcript exists, and reads none.
-  - To see if an index is imported: your CLAUDE.md; the CLAUDE.md, .claude/CLAUDE.md and CLAUDE.local.md,
-    or else AGENTS.md, of each directory that holds the project or the index, short of your home; and the
+  - To see what is imported: your CLAUDE.md and rules/; the CLAUDE.md, .claude/CLAUDE.md and CLAUDE.local.md,
+    or else AGENTS.md, and the .claude/rules/ of each directory that holds a project or an index; and the
     .md files that those import. Nothing of them is printed but a path.
   - For memory that a project may have left behind: every file in that folder, to compare it with the
     project's, and in other memory folders the names, the symlinks, and any note of the same name.
@@ -46,7 +46,7 @@ The file goes from the job to the details:
     the job       check, archive, the cut, the walk and the plan      a newcomer can stop here
     writing       all that changes the disk                           a wary reader can stop here
     the details   errors, reading a folder, pointers, the archive's text, findings
-                  the client's ways: comments, slugs, settings, imports, which folder is whose
+                  the client's ways: comments, slugs, settings, imports, how a folder loads
                   memory that a project left behind, and what a path means
                   baselines, listings, --why
     printing      reports, command line
@@ -148,6 +148,7 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Unit = Literal["bytes", "chars"]
 OTHER_UNIT: dict[Unit, Unit] = {"bytes": "chars", "chars": "bytes"}
+Loader = Literal["project", "subagent", "import"]  # as whose memory an index loads, or else only through a CLAUDE.md
 Action = Literal["create", "update", "remove"]
 State = Literal["planned", "unchanged", "confirmed", "failed"]
 Code = Literal[
@@ -200,9 +201,12 @@ class Place(NamedTuple):
     path: str
     project: str | None = None  # the directory whose memory this is
     findings: tuple[Finding, ...] = ()  # why the client does not load it
-    discovered: bool = False  # by a search or a hook, so it may lack an index and gets no needless archive
+    discovered: bool = False  # nobody picked it: a search or a hook came upon it
     named: bool = False  # given by its own path, so its links may lead anywhere
-    imported_by: str | None = None  # the CLAUDE.md, or a file that this imports, which loads its index whole
+    imported_by: str | None = None  # the CLAUDE.md, or a file that this leads to, which imports its index
+    loader: Loader | None = None  # None until it is known how the folder loads
+    subagent: str | None = None  # the name of the one whose folder this is
+    needs_index: bool = True  # so that to have none is an error, and not a finding
 
     def __fspath__(self) -> str:
         return self.path
@@ -265,6 +269,7 @@ class Audit(NamedTuple):
     unread: list[Problem]  # notes and subfolders that could not be read, so the counts may be off
     lines_not_loaded: int = 0  # by the client's own measure, whatever the unit
     imported_by: str | None = None  # as for a Place
+    has_cut: bool = True  # all but an index that only an import loads
 
 
 class Outcome(NamedTuple):
@@ -303,6 +308,7 @@ class Archived(NamedTuple):
     details: PlanDetails
     findings: list[Finding]  # only those that keep the index from loading as it should
     as_loaded: Reach | None = None  # as planned, by the client's own measure; None after a failure
+    imported_by: str | None = None  # as for a Place
 
     @property
     def beyond_after(self) -> int | None:
@@ -373,7 +379,7 @@ def audit_folder(folder: Folder) -> Audit:
     return Audit(
         path=folder.place.path,
         project=folder.place.project,
-        subagent=folder.subagent,
+        subagent=folder.place.subagent is not None,
         has_index=folder.index is not None,
         index_size=folder.load.size,
         counts=Counts(
@@ -392,11 +398,12 @@ def audit_folder(folder: Folder) -> Audit:
         unread=sorted(folder.unread),
         lines_not_loaded=folder.real_load.size.lines_past_cut,
         imported_by=folder.place.imported_by,
+        has_cut=folder.loader != "import",
     )
 
 
 def load_index(data: bytes, unit: Unit, loader: Loader) -> Load:
-    """Drop frontmatter and comments, trim, and cut. A subagent's index drops nothing; an imported one has no cut."""
+    """Drop frontmatter and comments, trim, and cut. A subagent's index drops nothing, and an import has no cut."""
     codec = codec_of(data)
     pieces: list[tuple[Zone, str]] = []
     if codec != "utf-8":
@@ -582,15 +589,23 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
             raise ReachError(f"{path} is read-only; make it writable and run again")
 
 
+def checkout_holding(place: Place) -> str | None:
+    """Its project's checkout, if the folder lies inside that and so may have come with a clone."""
+    if place.project is None:
+        return None
+    checkout = locate_project(place.project).checkout
+    is_inside = lies_in(place.path, checkout) or lies_in(os.path.realpath(place.path), checkout)
+    is_home = lies_in(os.path.realpath(os.path.expanduser("~")), checkout)  # which holds the client's own folders
+    if is_inside and not is_home:
+        return checkout
+    return None
+
+
 def require_no_link_out(folder: Folder) -> None:
-    """A folder inside a project may have come with a clone, whose links could have us edit or quote any file."""
+    """The links in a folder that has come with a clone could have us edit or quote any file."""
     place = folder.place
-    if place.named or place.project is None:
-        return
-    project = locate_project(place.project).checkout
-    is_in_project = any(lies_in(path, project) for path in folder.spellings)
-    is_home = lies_in(os.path.realpath(os.path.expanduser("~")), project)  # which holds the client's own folders
-    if is_home or not is_in_project:
+    project = checkout_holding(place)
+    if place.named or project is None:
         return
     for link in filter(os.path.islink, map(folder.path, [INDEX, *folder.notes])):
         target = os.path.realpath(link)
@@ -1316,6 +1331,7 @@ def group_by(key: Callable[[T], str], items: Iterable[T]) -> dict[str, list[T]]:
 
 # A FIFO must not block the open, and Windows must not translate line ends.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+ANY_PROJECTS_FOLDER = r"(?:^|[/\\])projects[/\\][-\w]+[/\\]memory$"
 CONFLICT_COPY = re.compile(r"""(?x)
       (?i: \.sync-conflict- | \( [^()/]* conflicted[ ]copy ) [^/]* $    # a (Mac's conflicted copy).md
     | ^ (?: MEMORY | memory-archive-index )
@@ -1399,7 +1415,7 @@ def upwards(path: str) -> Iterator[str]:
 
 def lies_in(path: str, directory: str) -> bool:
     """By their spelling alone. A directory lies in itself."""
-    return directory in upwards(path)
+    return path == directory or path.startswith(os.path.join(directory, ""))
 
 
 def dangling_link(path: str) -> str | None:
@@ -1485,13 +1501,8 @@ class Folder:
             raise ReachError(f"the unit is 'bytes' or 'chars', not {unit!r}")
         self.place = place
         self.unit = unit
-        self.spellings = (place.path, os.path.realpath(place.path))
-        self.subagent = any(map(owner_of_subagent, self.spellings))
-        self.loader: Loader = "project"
-        if place.imported_by:
-            self.loader = "import"
-        elif self.subagent:
-            self.loader = "subagent"
+        self.loader: Loader = place.loader or "project"
+        self.real_path = os.path.realpath(place.path)
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
         self.unread: set[Problem] = set()
@@ -1501,8 +1512,8 @@ class Folder:
         notes, self.conflict_copies = list_folder(place.path, self.unread)
         self.notes = {name: self._read_frontmatter(name) for name in notes}
         self.titles = {name: loose(scalar(field_in(frontmatter, "name"))) for name, frontmatter in self.notes.items()}
-        self.own_names = {"memory", *(from_disk(os.path.basename(path)) for path in self.spellings)}
-        self.catalog = Catalog(self.titles, self._is_own_directory)
+        self.own_names = {"memory", *map(from_disk, filter(None, [os.path.basename(self.real_path), place.subagent]))}
+        self.catalog = Catalog(self.titles, cache(self._is_own_directory))
         self.prefilter = Prefilter(self.titles)
         self.archive = None
         if may_be(stat.S_IFREG, self.path(ARCHIVE)):
@@ -1600,21 +1611,23 @@ class Folder:
     def _is_own_directory(self, written: str) -> bool:
         """Whether a path such as `~/x/memory` means this folder. It does unless it plainly means another.
 
-        Folders are copied and synced, so a path in a note is often the one that it had elsewhere.
+        Folders are copied and synced, so a path in a note is often the one that it had elsewhere. The answer
+        never depends on the path by which we came here, or two routes would plan two archives.
         """
+        path = expand_home(to_disk(written))
+        is_local = not written.startswith("//") and "\\" not in written  # on Windows, a look could ask another machine
+        if is_local and os.path.isabs(path) and same_place(path, self.real_path):
+            return True
         if base_name(written) not in self.own_names:
             return False
-        parent = parent_name(written)
-        if parent in ("", ".", "..") or parent in map(parent_name, self.spellings):
+        if parent_name(written) in ("", ".", "..", parent_name(self.real_path)):
             return True
         if written.startswith("../"):
             return False
-        if any(map(is_under_projects, self.spellings)) and re.search(r"(?:^|/)projects/[-\w]+/memory$", written):
-            return False
-        if written.startswith("//") or "\\" in written:  # on Windows, a look at such a path would ask another machine
-            return True
-        path = os.path.join(self.place.path, expand_home(to_disk(written)))
-        return not os.path.isdir(path) or same_place(path, self.place.path)
+        if re.search(ANY_PROJECTS_FOLDER, written) and re.search(ANY_PROJECTS_FOLDER, self.real_path):
+            return False  # that of another project
+        path = os.path.join(self.real_path, path)
+        return not is_local or not os.path.isdir(path) or same_place(path, self.real_path)
 
 
 # ======================================================================================
@@ -2610,6 +2623,7 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
         details=plan_details(folder, plan, real_load, undo),
         findings=list(blocking_findings(folder)),
         as_loaded=as_loaded,
+        imported_by=folder.place.imported_by,
     )
 
 
@@ -2669,6 +2683,10 @@ SHORTENING_ADVICE = (
     f"Shorten it to under {NEAR_LINES} lines and {NEAR_SIZE:,} characters, which leaves a tenth spare for new "
     "entries. Keep its standing rules, and move other detail and old entries into notes."
 )
+IMPORT_CAVEAT = (
+    "An import fails in some conversations, such as those that start in a subdirectory, and Claude Code tells the "
+    "agent to shorten this index all the same."
+)
 
 
 def file_and_line(file: str, line: int | None) -> str:
@@ -2691,8 +2709,26 @@ def one_of_many(code: Code, file: str, line: int | None, text: str) -> Finding:
     return finding._replace(private=True)
 
 
-def lost_lines_text(lines: int) -> str:
-    return counted(lines, f"line of {INDEX} does not load", f"lines of {INDEX} do not load")
+def fate_past_cut(imported_by: str | None, lines: int = 1) -> str:
+    """What becomes of index lines past the cut, as the end of a sentence about them."""
+    if imported_by and lines == 1:
+        return "loads only through the import"
+    if imported_by:
+        return "load only through the import"
+    if lines == 1:
+        return "does not load"
+    return "do not load"
+
+
+def lost_lines_text(lines: int, imported_by: str | None) -> str:
+    return f"{counted(lines, 'line')} of {INDEX} {fate_past_cut(imported_by, lines)}"
+
+
+def file_or_note(folder: str, file: str) -> str:
+    """A file's path, unless that would give away the name of a note in this folder."""
+    if lies_in(os.path.realpath(file), os.path.realpath(folder)):
+        return "a note"
+    return file
 
 
 def has_code(findings: Iterable[Finding], *codes: Code) -> bool:
@@ -2834,7 +2870,7 @@ def is_dead(folder: Folder, link: Link) -> bool:
         return False
     if any(os.path.isdir(folder.path(posixpath.dirname(location))) for location in inside):
         return True
-    projects = list(upwards(os.path.dirname(folder.place.path)))  # the folder may lie inside its project
+    projects = list(upwards(os.path.dirname(folder.real_path)))  # the folder may lie inside its project
     if folder.place.project:
         projects = [folder.place.project]
     is_project_file = any(os.path.exists(path_of(project, inside[0])) for project in projects)
@@ -2927,7 +2963,7 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
     yield from folder.place.findings
     if folder.index is None and folder.notes:
-        yield from stranded_findings(f"there is no {INDEX}", missing_index_advice(folder.place.path))
+        yield Obstacle(f"there is no {INDEX}", missing_index_advice(folder.place.path)).as_finding()
     if line := merge_conflict_line(folder.index or b""):
         advice = "Keep the lines that you want, and delete the markers."
         yield new_finding("merge-conflict", f"{INDEX} holds git's conflict markers", advice, Spot(line, "the first"))
@@ -2946,10 +2982,15 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
     size = load.size
     is_nearly_full = size.lines >= NEAR_LINES or size.chars >= NEAR_SIZE
     if size.lines_past_cut:
-        fact = lost_lines_text(size.lines_past_cut)
+        importer = folder.place.imported_by
+        fact = lost_lines_text(size.lines_past_cut, importer)
+        advice = SHORTENING_ADVICE
+        if importer:
+            fact += f" in {file_or_note(folder.place.path, importer)}"
+            advice = f"{IMPORT_CAVEAT} {advice}"
         if load.is_too_large:
             fact += f", as the file is over {MAX_INDEX // MIB} MiB, comments and frontmatter included"
-        yield new_finding("past-cut", fact, SHORTENING_ADVICE, *past_cut_spots(folder, load))
+        yield new_finding("past-cut", fact, advice, *past_cut_spots(folder, load))
     elif is_nearly_full and folder.loader != "import":
         room = f"{counted(MAX_LINES - size.lines, 'line')} and {counted(MAX_SIZE - size.chars, 'character')}"
         fact = f"{INDEX} is nearly full. All of it still loads, with room for {room} more"
@@ -3087,7 +3128,6 @@ BlockKind = Literal["text", "comment", "other"]  # text is a paragraph, a headin
 Zone = Literal["loaded", "past-cut", "frontmatter", "comment"]
 DROPPED: tuple[Zone, ...] = ("frontmatter", "comment")
 BODY: tuple[Zone, ...] = ("loaded", "past-cut")
-Loader = Literal["project", "subagent", "import"]  # as whose memory an index loads, unless a CLAUDE.md imports it
 
 
 class Part(NamedTuple):
@@ -3518,7 +3558,6 @@ MANAGED_DIRECTORY = {
 }.get(sys.platform, "/etc/claude-code")
 MOVED = "autoMemoryDirectory"
 BLOCK_READS = "blockReadsOutsideWorkingDirectories"  # under `permissions`
-EXCLUDES = "claudeMdExcludes"
 TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict, "permissions": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
 DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
@@ -3598,6 +3637,13 @@ class Settings:
             self._read(file)
             for fault in self._faults[file]:
                 yield Problem(file, fault)
+        moved = self.rules(start)[MOVED]
+        if own := folder_left_by(moved):
+            yield Problem(
+                moved.file,
+                f"its {MOVED} is {moved.value}, which has no {INDEX}, while this project has one in {own}; "
+                "if the project was renamed or cloned, set it to that folder",
+            )
 
     def _find_project_files(self, start: str) -> list[str]:
         project = self.project_of(start)
@@ -3642,8 +3688,6 @@ class Settings:
             values[MOVED] = self._folder_meant(values[MOVED], file)
         if values.pop("permissions", {}).get(BLOCK_READS) is True:  # and no other file can switch it off again
             values[BLOCK_READS] = True
-        if content.get(EXCLUDES):
-            values[EXCLUDES] = True
         for name, value in values.pop("env", {}).items():
             if name.startswith("CLAUDE_"):
                 values[name] = value
@@ -3660,32 +3704,51 @@ class Settings:
         return ""
 
 
-def stranded_findings(cause: str, advice: str) -> tuple[Finding, ...]:
-    return (new_finding("stranded", f"nothing loads these notes, as {cause}", advice),)
+def folder_left_by(moved: Setting) -> str | None:
+    """A setting does not move with its project. If it leads to no index: the project's folder with the same ending."""
+    if not moved.is_projects or not moved.value or holds_any(moved.value, INDEX):
+        return None
+    directory = os.path.dirname(os.path.dirname(moved.file))
+    steps = moved.value.split(os.sep)[1:][-MAX_DEPTH:]
+    for top in directory, locate_project(directory).checkout:
+        for first in range(len(steps)):
+            folder = os.path.join(top, *steps[first:])
+            if holds_any(folder, INDEX):
+                return folder
+    return None
+
+
+class Obstacle(NamedTuple):
+    """What keeps a folder from loading, and what to do about it."""
+
+    cause: str
+    advice: str
+
+    def as_finding(self) -> Finding:
+        return new_finding("stranded", f"nothing loads these notes, as {self.cause}", self.advice)
 
 
 def is_on(variable: Setting) -> bool:
     return variable.value.strip().lower() in YES
 
 
-def switched_off(rules: Rules, subagent: bool = False) -> tuple[Finding, ...]:
-    """The finding, if these rules load no memory. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
+def switched_off(rules: Rules, subagent: bool = False) -> Obstacle | None:
+    """Why these rules load no memory, if they do not. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
     names = [DISABLE_MEMORY, *BARE_MODES]
     if not subagent:
         names.append(DISABLE_INSTRUCTIONS)
     for name in names:
         if is_on(rules[name]):
-            return stranded_findings(f"{name} is set in {rules[name].file}", "To load them, unset it.")
+            return Obstacle(f"{name} is set in {rules[name].file}", "To load them, unset it.")
     enabled = rules["autoMemoryEnabled"]
     if enabled.value == "False" and rules[DISABLE_MEMORY].value.strip().lower() not in NO:
-        return stranded_findings(
-            f"{enabled.file} switches auto memory off", "To load them, set autoMemoryEnabled to true there."
-        )
+        advice = "To load them, set autoMemoryEnabled to true there."
+        return Obstacle(f"{enabled.file} switches auto memory off", advice)
     if not subagent and is_move_distrusted(rules):
         cause = f"{rules[MOVED].file} sets {MOVED} while {BLOCK_READS} is on"
         advice = f"Remove {MOVED} there. In a git checkout, a settings.local.json that git does not track may set it."
-        return stranded_findings(cause, advice)
-    return ()
+        return Obstacle(cause, advice)
+    return None
 
 
 def is_move_in_doubt(rules: Rules) -> bool:
@@ -3707,8 +3770,8 @@ def is_move_distrusted(rules: Rules) -> bool:
 # ======================================================================================
 
 
-# To miss an import only leaves the usual cut, but to claim one falsely would hide lines that do not load.
-# So wherever the client's reading is in doubt, there is no import.
+# An import has no cut, but it loads only in some conversations, by approvals and settings that we cannot all see.
+# So it lifts the cut only of an index that is nobody's memory. One that we miss leaves the usual cut.
 
 INSTRUCTION_FILES = ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
 IMPORT_DEPTH = 4  # the client follows no fifth import in a row
@@ -3795,8 +3858,12 @@ def paths_imported_by(file: str, text: str) -> list[str]:
 
 
 def are_imports_off(rules: Rules) -> bool:
-    """We do not work out which files EXCLUDES matches, so it may be any."""
-    return bool(rules[EXCLUDES].value) or any(is_on(rules[name]) for name in (DISABLE_INSTRUCTIONS, *BARE_MODES))
+    return any(is_on(rules[name]) for name in (DISABLE_INSTRUCTIONS, *BARE_MODES))
+
+
+def rule_files(claude_directory: str) -> list[str]:
+    rules = os.path.join(claude_directory, "rules")
+    return [path_of(rules, name) for name in notes_in(rules)]
 
 
 class Imports:
@@ -3807,30 +3874,35 @@ class Imports:
         self._home = os.path.realpath(os.path.expanduser("~"))
         self._config = os.path.realpath(settings.config)
         self._users_file = os.path.join(settings.config, "CLAUDE.md")
-        self._imports_from = cache(imports_from)
-        self._instructions_of = cache(self._find_instructions)
+        self._claude_files = cache(self._find_claude_files)
+        self.of_directory = cache(self._of_directory)
 
-    def importer_of(self, place: Place) -> str | None:
-        """Which file imports this folder's index? Nothing else answers that."""
-        index = os.path.realpath(os.path.join(place.path, INDEX))
-        imports: list[Import] = []
-        if start := start_nearest_to(index, place.project):
-            imports += self.of_directories(start)
-        imports += self.of_user(place.project or OUTSIDE_PROJECTS)
-        return next((found.importer for found in imports if same_place(found.path, index)), None)
-
-    def of_user(self, start: str) -> list[Import]:
-        """What the user's own CLAUDE.md imports, from anywhere, for a conversation that starts here."""
-        return self._unless_off(self._imports_from((self._users_file,), within=None), start)
+    @cached_property
+    def of_user(self) -> list[Import]:
+        """What the user's own files import, from anywhere."""
+        return imports_from([self._users_file, *rule_files(self.settings.config)], within=None)
 
     def of_directories(self, start: str) -> Iterator[Import]:
-        """What the files of this real path, and of each directory above it, import from within their directory."""
-        for directory in filter(self._may_hold_a_project, upwards(start)):
-            files = self._instructions_of(directory)
-            agents_file = os.path.join(directory, "AGENTS.md")
-            if os.path.exists(agents_file) and self._reads_agents_files(start):
-                files = (agents_file,)
-            yield from self._unless_off(self._imports_from(files, within=directory), directory)
+        """What the files of this real path, and of each directory above it, import."""
+        for directory in upwards(start):
+            yield from self.of_directory(directory)
+
+    def _of_directory(self, directory: str) -> list[Import]:
+        """What its files import from within it, unless a conversation that starts there loads none of them."""
+        if not self._may_hold_a_project(directory):
+            return []
+        imports = imports_from(self.files_of(directory), within=directory)
+        if imports and are_imports_off(self.settings.rules(directory)):
+            return []
+        return imports
+
+    def files_of(self, directory: str) -> list[str]:
+        """The client falls back on AGENTS.md only if it finds no CLAUDE.md, here or further up."""
+        files = self._claude_files(directory)
+        agents_file = os.path.join(directory, "AGENTS.md")
+        if os.path.exists(agents_file) and not any(map(self._claude_files, upwards(directory))):
+            files = [agents_file]
+        return files + rule_files(os.path.join(directory, ".claude"))
 
     def _may_hold_a_project(self, directory: str) -> bool:
         """Not the home or one above it, whose imports need an approval in each project, nor one of the client's."""
@@ -3838,32 +3910,13 @@ class Imports:
             return False
         return not lies_in(self._home, directory) and not lies_in(directory, self._config)
 
-    def _reads_agents_files(self, start: str) -> bool:
-        """The client falls back on those only if it finds no CLAUDE.md, here or further up."""
-        return not any(map(self._instructions_of, upwards(start)))
-
-    def _find_instructions(self, directory: str) -> tuple[str, ...]:
+    def _find_claude_files(self, directory: str) -> list[str]:
         files = [os.path.join(directory, name) for name in INSTRUCTION_FILES]
-        return tuple(file for file in files if os.path.lexists(file) and not same_place(file, self._users_file))
-
-    def _unless_off(self, imports: list[Import], start: str) -> list[Import]:
-        """We do not know that conversations start just there, so the settings at the checkout's top count too."""
-        if not imports:
-            return []
-        starts = (start, self.settings.project_of(start).checkout)
-        if any(are_imports_off(self.settings.rules(directory)) for directory in starts):
-            return []
-        return imports
+        return [file for file in files if os.path.lexists(file) and not same_place(file, self._users_file)]
 
 
-def start_nearest_to(index: str, project: str | None) -> str | None:
-    """The lowest directory above an index in which its conversations may start. None if they start elsewhere."""
-    if project is None:
-        return os.path.dirname(index)
-    is_in_project = lies_in(index, project) or locate_project(index).root == project  # or in a worktree of it
-    if not is_in_project:
-        return None
-    return next(above for above in upwards(index) if above == project or has_project_marks(above))
+def importer_among(imports: Iterable[Import], index: str) -> str | None:
+    return next((found.importer for found in imports if same_place(found.path, index)), None)
 
 
 # ======================================================================================
@@ -3887,18 +3940,19 @@ def holds_memory(path: str) -> bool:
         return True
 
 
-def is_under_projects(folder: str) -> bool:
-    return parent_name(os.path.dirname(folder)) == "projects"
+def has_project_marks(path: str) -> bool:
+    return holds_any(path, ".git", ".claude")
 
 
-def distinct(places: Iterable[Place]) -> dict[str, Place]:
-    """Each real folder by its identity. Of its mentions, one that knows the project wins, then the fewest findings."""
-    best = {}
-    for key, mentions in group_by(lambda place: identity(place.path), places).items():
-        place = min(mentions, key=lambda place: (place.project is None, len(place.findings)))
-        named = any(mention.named for mention in mentions)
-        best[key] = place._replace(named=named, discovered=all(mention.discovered for mention in mentions))
-    return best
+class Use(NamedTuple):
+    """A conversation or a subagent has this folder for its memory, and loads it unless there is an obstacle."""
+
+    path: str
+    project: str | None  # None if every project does
+    obstacle: Obstacle | None
+
+
+Uses = dict[str, list[Use]]  # each stands under the identity of its folder, and under that of the folder's index
 
 
 class Finder:
@@ -3911,20 +3965,27 @@ class Finder:
         self.imports = Imports(self.settings)
         self.projects = os.path.join(self.settings.config, "projects")
         self.unsearchable: list[str] = []
+        self.search = cache(self._search)
         self.used_from = cache(self._used_from)
+        self.uses_in = cache(self._uses_in)
+        # A run asks about each folder, and about the directories above it, many times.
+        self.identity = cache(identity)
+        self.has_project_marks = cache(has_project_marks)
         self.survey = cache(partial(survey_machine, self))  # made once, and only if it is needed
+        self.left_behind = cache(partial(folders_left_behind, self))
+        self.place_of = cache(partial(place_of, self))
         # One old folder may be compared with many projects' folders, and many old ones with one project's.
         self.folders_by_name = cache(partial(folders_by_name, self))
         self.notes_in = cache(notes_in)
         self.inventory_of = cache(inventory_of)
         self.lines_of = cache(lines_of)
 
-    def _used_from(self, start: str) -> Place:
+    def _used_from(self, start: str) -> Use:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
         root = self.project_of(start).root
         rules = self.settings.rules(start)
         folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
-        return Place(folder, root, switched_off(rules))
+        return Use(folder, root, switched_off(rules))
 
     def _folder_by_name(self, root: str, rules: Rules) -> str | None:
         """The environment may name the current project. A settings file may not, but its `env` reaches hooks too."""
@@ -3951,20 +4012,38 @@ class Finder:
             starts.append(os.path.join(project.checkout, ".git"))  # it stands for every subdirectory without settings
         return list(dict.fromkeys(starts))
 
-    def current(self, directory: str) -> Place:
+    def current(self, directory: str) -> Use:
         """A project's folder: the one used from this directory or, if that has no index, from its top."""
         project = self.project_of(directory)
-        places = [self.used_from(start) for start in (directory, project.checkout, project.root)]
-        return next((place for place in places if holds_any(place.path, INDEX)), places[0])
+        uses = [self.used_from(start) for start in (directory, project.checkout, project.root)]
+        return next((use for use in uses if holds_any(use.path, INDEX)), uses[0])
 
-    def with_import(self, place: Place) -> Place:
-        """An index that is imported loads, whatever keeps it from loading as auto memory."""
-        if importer := self.imports.importer_of(place):
-            return place._replace(findings=(), imported_by=importer)
-        return place
+    def _uses_in(self, directory: str) -> Uses:
+        """Those of every conversation and subagent, wherever in this project they start."""
+        uses: Uses = {}
+        for start in self.possible_starts(directory):
+            for use in self._uses_from(start):
+                for path in use.path, os.path.join(use.path, INDEX):
+                    uses.setdefault(self.identity(path), []).append(use)
+        return uses
 
-    def knows_as_memory(self, path: str) -> bool:
-        return identity(path) in self.survey().places
+    def _uses_from(self, start: str) -> Iterator[Use]:
+        """A conversation's own, and then those of the subagents that it can run."""
+        own = self.used_from(start)
+        if own.path == self.settings.rules(OUTSIDE_PROJECTS)[MOVED].value:
+            own = own._replace(project=None)
+        yield own
+        obstacle = switched_off(self.settings.rules(start), subagent=True)
+        owners: dict[str, str | None] = {os.path.join(start, ".claude"): start, self.settings.config: None}
+        for claude_directory, owner in owners.items():
+            for scope in AGENT_SCOPES:
+                for path in self.search(os.path.join(claude_directory, scope)):
+                    yield Use(path, owner, obstacle)
+
+    def projects_holding(self, path: str) -> list[str]:
+        """The nearest first, by either of its paths."""
+        directories = dict.fromkeys([*upwards(os.path.realpath(path)), *upwards(path)])
+        return list(filter(self.has_project_marks, directories))
 
     def is_first_conversation(self, start: str) -> bool:
         """Whether none has left a transcript yet. Those go by the directory of the start, not by its project."""
@@ -3996,7 +4075,7 @@ class Finder:
                 slugs[os.path.join(path, "memory")] = comparable(slug_of(from_disk(os.path.basename(path))))
         return slugs
 
-    def search(self, parent: str) -> list[str]:
+    def _search(self, parent: str) -> list[str]:
         """All that a directory holds. One that cannot be listed goes into `unsearchable`."""
         try:
             return [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
@@ -4008,7 +4087,7 @@ class Finder:
 
 
 # ======================================================================================
-# The client's ways, part 6: every folder on the machine
+# The client's ways, part 6: how a folder loads
 # ======================================================================================
 
 
@@ -4035,126 +4114,209 @@ class Stray(NamedTuple):
     written: float = 0
 
 
-class Orphan(NamedTuple):
-    """A folder whose project is not on this machine, and whose destination is not known."""
-
-    path: str
-    slug: str
-    written: float  # when its index last was
-
-
 class Survey(NamedTuple):
-    """The memory folders on the machine. Each table is keyed by a folder's identity."""
+    """What is known of the whole machine."""
 
-    places: dict[str, Place]  # all that are not empty
-    in_use: dict[str, Place]  # by some conversation or subagent
-    strays: dict[str, Stray]  # the unused ones whose destination is known
-    orphans: list[Orphan]
-    projects: list[str]  # the directories that it has looked into
+    projects: list[str]  # the directories in which conversations have started, or would start now
+    uses: Uses  # in all of those
+    defaults: dict[str, str]  # by its identity, the path of each folder that the client made under projects/
+    namesakes: dict[str, Namesakes]  # for each of those paths
 
 
 def survey_machine(finder: Finder) -> Survey:
     names_in = cache(names_by_slug)  # most slugs start alike
     namesakes = {folder: directories_with(slug, names_in) for folder, slug in finder.default_folders.items()}
-    projects = [finder.here or OUTSIDE_PROJECTS]
-    projects += [directory for found in namesakes.values() for directory in found.directories]
-
-    # First, all that some conversation or subagent loads.
-    used = list(subagents_in(finder, finder.settings.config, None))
+    projects = [directory for found in namesakes.values() for directory in found.directories]
+    projects += [finder.here or OUTSIDE_PROJECTS, OUTSIDE_PROJECTS]  # the latter stands for any new project
+    uses: Uses = {}
     for project in projects:
-        used += used_in(finder, project)
-    in_use = distinct(used)
-    loaded_indexes = {identity(os.path.join(place.path, INDEX)) for place in used}
-
-    # Then each default folder, by what it is named after.
-    places = dict(in_use)
-    strays = {}
-    orphans = []
-    for folder, found in namesakes.items():
-        key = identity(folder)
-        if key in places:
-            if has_several_projects(finder, folder, found.directories):
-                places[key] = places[key]._replace(project=None)
-        elif identity(os.path.join(folder, INDEX)) in loaded_indexes or finder.imports.importer_of(Place(folder)):
-            places[key] = Place(folder)  # its index loads, through a link or an import
-        elif holds_memory(folder):
-            places[key], stray = judge_unused(finder, folder, found)
-            if stray:
-                strays[key] = stray
-            elif NO_PROJECT in places[key].findings:
-                orphans.append(Orphan(folder, finder.default_folders[folder], last_written(folder)))
-
-    everything = [*places.values(), *map(Place, finder.unsearchable)]  # reading those will say what is wrong
-    not_empty = [place._replace(discovered=True) for place in everything if holds_memory(place.path)]
-    return Survey(distinct(not_empty), in_use, strays, orphans, projects)
+        for key, more in finder.uses_in(project).items():
+            uses.setdefault(key, []).extend(more)
+    defaults: dict[str, str] = {}
+    for folder in sorted(namesakes, key=is_linked_folder):  # of several paths, the folder's own comes first
+        defaults.setdefault(finder.identity(folder), folder)
+    return Survey(projects, uses, defaults, namesakes)
 
 
-def used_in(finder: Finder, directory: str) -> Iterable[Place]:
-    """The folders that conversations and subagents use, wherever in this project they start."""
-    shared = finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value
-    places: dict[str, Place] = {}
-    for start in finder.possible_starts(directory):
-        used = finder.used_from(start)
-        if used.path == shared:  # by every project, so it is no single one's
-            used = used._replace(project=None)
-        for place in (used, *subagents_in(finder, os.path.join(start, ".claude"), start)):
-            places.setdefault(place.path, place)  # as `check` in this directory would see it
-    return places.values()
+def is_linked_folder(folder: str) -> bool:
+    return os.path.islink(folder) or os.path.islink(os.path.dirname(folder))
 
 
-def subagents_in(finder: Finder, claude_directory: str, project: str | None) -> Iterator[Place]:
-    for scope in AGENT_SCOPES:
-        for path in finder.search(os.path.join(claude_directory, scope)):
-            rules = finder.settings.rules(project or OUTSIDE_PROJECTS)
-            yield Place(path, project, switched_off(rules, subagent=True))
+def default_path_of(finder: Finder, path: str) -> str | None:
+    """Did the client make this folder? If so, this is its path under projects/."""
+    return finder.survey().defaults.get(finder.identity(path))
 
 
-def has_several_projects(finder: Finder, folder: str, namesakes: list[str]) -> bool:
+def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
+    """How does this folder load? Every route asks here, and the answer is a fact about the machine.
+
+    It is memory if a conversation or a subagent loads it from any start that we know, and then it is cut.
+    Otherwise it is imported, or stranded, or unknown, as a copy is. `start` is a directory whose folder it is.
+    """
+    index = os.path.join(path, INDEX)
+    uses = uses_of(finder, path, start)
+    place = Place(path, None, imported_by=importer_of(finder, index), subagent=subagent_of(path, uses))
+    if start:
+        place = place._replace(project=finder.project_of(start).root)
+    elif uses and not has_several_projects(finder, uses[0].path):
+        place = place._replace(project=uses[0].project)
+
+    as_memory: Loader = "project"
+    if place.subagent:
+        as_memory = "subagent"
+    if any(not use.obstacle for use in uses_of(finder, index, start)):  # which may be another folder's, by a link
+        return place._replace(loader=as_memory)
+    if place.imported_by:
+        return place._replace(loader="import")
+    if uses and uses[0].obstacle:
+        return place._replace(loader=as_memory, findings=(uses[0].obstacle.as_finding(),))
+    if not uses and (default := default_path_of(finder, path)):
+        unused = judge_unused(finder, default)
+        return place._replace(loader=as_memory, findings=unused.findings, project=unused.namesake)
+    return place._replace(loader=as_memory)
+
+
+def uses_of(finder: Finder, path: str, start: str | None = None) -> list[Use]:
+    """Those of a folder or an index, the one that counts most first: a conversation's that loads it."""
+
+    def rank(use: Use) -> tuple[bool, bool, bool]:
+        return bool(use.obstacle), parent_name(use.path) in AGENT_SCOPES, use.project is None
+
+    key = finder.identity(path)
+    uses: list[Use] = []
+    if start:
+        uses += finder.uses_in(start).get(key, ())
+    is_settled = any(not use.obstacle and parent_name(use.path) not in AGENT_SCOPES for use in uses)
+    if not is_settled:  # no other use could change the answer, which spares most hooks the survey
+        uses += finder.survey().uses.get(key, ())
+        for project in finder.projects_holding(path):
+            uses += finder.uses_in(project).get(key, ())
+    return sorted(dict.fromkeys(uses), key=rank)
+
+
+def subagent_of(path: str, uses: Sequence[Use]) -> str | None:
+    """The name of the subagent whose folder this is: by its real path, or by the one that it is used under."""
+    used_as = path
+    if uses:
+        used_as = uses[0].path
+    for spelling in used_as, os.path.realpath(path):
+        if parent_name(spelling) in AGENT_SCOPES:
+            return os.path.basename(spelling)
+    return None
+
+
+def importer_of(finder: Finder, index: str) -> str | None:
+    """Which file imports an index? That goes by the index's place alone."""
+    directory = os.path.dirname(os.path.realpath(index))
+    return importer_among([*finder.imports.of_directories(directory), *users_imports(finder)], index)
+
+
+def users_imports(finder: Finder) -> list[Import]:
+    """They load unless they are switched off in a new project, and in each known one too."""
+    imports = finder.imports.of_user
+    if not imports or not are_imports_off(finder.settings.rules(OUTSIDE_PROJECTS)):
+        return imports
+    if all(are_imports_off(finder.settings.rules(project)) for project in finder.survey().projects):
+        return []
+    return imports
+
+
+def imports_at(finder: Finder, directory: str) -> list[Import]:
+    """Those of a project, and the user's unless that project switches them off."""
+    imports = list(finder.imports.of_directories(os.path.realpath(directory)))
+    if not are_imports_off(finder.settings.rules(directory)):
+        imports += finder.imports.of_user
+    return imports
+
+
+def as_seen_from(finder: Finder, directory: str, place: Place) -> Place:
+    """A run about one project adds that this project does not load its folder, though something else does."""
+    obstacle = finder.current(directory).obstacle
+    if not obstacle or place.findings or importer_among(imports_at(finder, directory), os.path.join(place, INDEX)):
+        return place
+    fact = f"conversations that start in {directory} do not load these notes, as {obstacle.cause}"
+    return place._replace(findings=(new_finding("stranded", fact, f"Others do. {obstacle.advice}"),))
+
+
+def has_several_projects(finder: Finder, folder: str) -> bool:
     """Whether slugs collide, as those of a/b and a-b do, so that two projects use one folder."""
-    return len({place.project for place in map(finder.used_from, namesakes) if place.path == folder}) > 1
+    namesakes = finder.survey().namesakes.get(folder)
+    if namesakes is None:
+        return False
+    return len({use.project for use in map(finder.used_from, namesakes.directories) if use.path == folder}) > 1
 
 
-def judge_unused(finder: Finder, folder: str, namesakes: Namesakes) -> tuple[Place, Stray | None]:
-    """Why no project uses a folder, and where it belongs if that is known. In doubt, there is no finding."""
+class Unused(NamedTuple):
+    """Why nothing uses a folder that the client made, and where it belongs if that is known."""
+
+    findings: tuple[Finding, ...]
+    namesake: str | None = None
+    stray: Stray | None = None
+
+
+def judge_unused(finder: Finder, folder: str) -> Unused:
+    """In doubt, there is no finding."""
+    namesakes = finder.survey().namesakes[folder]
     if not namesakes.directories:
         return judge_without_project(finder, folder, namesakes.is_certain)
     start = namesakes.directories[0]
     used = finder.used_from(start)
     if not namesakes.is_certain:
-        return Place(folder, None, used.findings), None
+        return Unused(findings_of(used))
     if any(finder.used_from(other).path != used.path for other in namesakes.directories):
         cause = f"conversations in {' and in '.join(namesakes.directories)} use other folders"
         advice = f"For the project whose notes these are, {PAIRING_ADVICE}."
-        return Place(folder, None, stranded_findings(cause, advice)), None
-    return Place(folder, start, stranded_by_move(finder, start)), Stray(folder, used.path, used.project)
+        return Unused((Obstacle(cause, advice).as_finding(),))
+    return Unused((stranded_by_move(finder, start),), start, Stray(folder, used.path, used.project))
 
 
-def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> tuple[Place, Stray | None]:
+def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> Unused:
     findings: tuple[Finding, ...] = ()
     is_a_slug = re.fullmatch(r"[-\w]+", from_disk(parent_name(folder)))
     if is_certain and is_a_slug:
         findings = (NO_PROJECT,)
     used = finder.used_from(OUTSIDE_PROJECTS)
     if not finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value:
-        return Place(folder, None, findings or used.findings), None
-    findings += stranded_by_move(finder, OUTSIDE_PROJECTS)
-    return Place(folder, None, findings), Stray(folder, used.path, None)
+        return Unused(findings or findings_of(used))
+    return Unused((*findings, stranded_by_move(finder, OUTSIDE_PROJECTS)), stray=Stray(folder, used.path, None))
 
 
-def stranded_by_move(finder: Finder, start: str) -> tuple[Finding, ...]:
+def findings_of(use: Use) -> tuple[Finding, ...]:
+    if use.obstacle:
+        return (use.obstacle.as_finding(),)
+    return ()
+
+
+def stranded_by_move(finder: Finder, start: str) -> Finding:
     cause = f"conversations in {start} use"
     if (moved := finder.settings.rules(start)[MOVED]).value:
         cause = f"{moved.file} has Claude Code use"
     advice = "Copy them there, by the steps that end the report on this folder."
-    return stranded_findings(f"{cause} {finder.used_from(start).path} instead", advice)
+    return Obstacle(f"{cause} {finder.used_from(start).path} instead", advice).as_finding()
 
 
-def last_written(folder: str) -> float:
-    """When the index was or, without one, the folder itself. What cannot be looked at counts as oldest."""
-    for path in os.path.join(folder, INDEX), folder:
-        with suppress(OSError):
-            return os.stat(path).st_mtime
-    return 0
+# ======================================================================================
+# The client's ways, part 7: every folder on the machine
+# ======================================================================================
+
+
+def all_places(finder: Finder) -> list[Place]:
+    """Each folder that is in use or that the client made, once, by the path that it is used under. None is empty."""
+    survey = finder.survey()
+    paths = dict(survey.defaults)
+    for path in dict.fromkeys(use.path for uses in survey.uses.values() for use in uses):
+        paths[finder.identity(path)] = uses_of(finder, path)[0].path
+    for path in finder.unsearchable:  # reading those will say what is wrong
+        paths[finder.identity(path)] = path
+    places = map(finder.place_of, sorted(filter(holds_memory, paths.values())))
+    return [place._replace(discovered=True, needs_index=False) for place in places]
+
+
+def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
+    """The folders whose indexes conversations in these projects get through a CLAUDE.md."""
+    paths = dict.fromkeys(found.path for project in projects for found in imports_at(finder, project))
+    folders = [os.path.dirname(path) for path in paths if os.path.basename(path) == INDEX]
+    return [folder for folder in folders if not is_project_with_page(finder, folder)]
 
 
 def other_profiles(settings: Settings) -> list[str]:
@@ -4180,6 +4342,43 @@ CLUES = (None, SAME_NAME, SAME_PARENT)  # the surest first
 NEVER = float("inf")  # the time of a file that is not there
 
 
+class Orphan(NamedTuple):
+    """A folder whose project is not on this machine, and whose destination is not known."""
+
+    path: str
+    slug: str
+    written: float  # when its index last was
+
+
+class LeftBehind(NamedTuple):
+    """The folders that the client made, and that nothing uses."""
+
+    strays: dict[str, Stray]  # by their identities, those whose destination is known
+    orphans: list[Orphan]
+
+
+def folders_left_behind(finder: Finder) -> LeftBehind:
+    strays = {}
+    orphans = []
+    for key, folder in finder.survey().defaults.items():
+        if uses_of(finder, folder) or not holds_memory(folder) or not finder.place_of(folder).findings:
+            continue
+        unused = judge_unused(finder, folder)
+        if unused.stray:
+            strays[key] = unused.stray
+        elif NO_PROJECT in unused.findings:
+            orphans.append(Orphan(folder, finder.default_folders[folder], last_written(folder)))
+    return LeftBehind(strays, orphans)
+
+
+def last_written(folder: str) -> float:
+    """When the index was or, without one, the folder itself. What cannot be looked at counts as oldest."""
+    for path in os.path.join(folder, INDEX), folder:
+        with suppress(OSError):
+            return os.stat(path).st_mtime
+    return 0
+
+
 def strays_of(finder: Finder, directory: str) -> list[Stray]:
     """The folders that a project is known to have left behind, and then those that it may have."""
     return [*known_strays_of(finder, directory), *guesses_for(finder, directory)]
@@ -4187,7 +4386,7 @@ def strays_of(finder: Finder, directory: str) -> list[Stray]:
 
 def known_strays_of(finder: Finder, directory: str) -> list[Stray]:
     root = finder.project_of(directory).root
-    return [stray for stray in finder.survey().strays.values() if stray.project == root]
+    return [stray for stray in finder.left_behind().strays.values() if stray.project == root]
 
 
 def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
@@ -4215,7 +4414,7 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
     # After a rename, the old index is newer than the project itself, and older than the notes of its new folder.
     project_began = cache(partial(time_of_oldest_file, root))
     notes_began = cache(partial(time_of_first_own_note, finder, own))
-    for orphan in finder.survey().orphans:
+    for orphan in finder.left_behind().orphans:
         if orphan.slug.endswith(name_slugs):
             clue = SAME_NAME
         elif orphan.slug.startswith(parent_slugs) and project_began() < orphan.written <= notes_began():
@@ -4257,7 +4456,7 @@ def has_a_twin(finder: Finder, folder: str, note: str) -> bool:
 
 def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
     """For each name, the identity and the path of every folder that has it at its top. Retired ones count too."""
-    folders = [place.path for place in finder.survey().places.values()]
+    folders = [place.path for place in all_places(finder)]
     for default in finder.default_folders:
         folders += glob(os.path.join(escape(os.path.dirname(default)), RETIRED, "*"))
     table = defaultdict(list)
@@ -4404,9 +4603,9 @@ def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
     if old.unread:
         raise ReachError("not all of it can be read, so it cannot be copied; run again once it can be")
 
-    used_by = finder.imports.importer_of(Place(stray.path))
-    if user := finder.survey().in_use.get(identity(stray.path)):
-        used_by = user.project or "every project"
+    used_by = finder.place_of(stray.path).imported_by
+    if uses := uses_of(finder, stray.path):
+        used_by = uses[0].project or "every project"
     missing = list(missing_files(finder, stray.path, stray.destination))
     differing = list(differing_files(finder, stray.path, stray.destination))
     samples = []
@@ -4414,8 +4613,9 @@ def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
         samples = samples_of(old)
     top_names = {to_disk(name.partition("/")[0]) for name in missing}
     retirement = None
-    if is_under_projects(stray.path) and not missing and not used_by:
-        retirement = retirement_of(stray.path, links)
+    default = default_path_of(finder, stray.path)
+    if default and not missing and not used_by:
+        retirement = retirement_of(default, links)
     return Handover(
         stray=stray,
         used_by=used_by,
@@ -4455,7 +4655,7 @@ def retirement_of(folder: str, links: Links) -> Retirement:
 
 def links_in_memory(finder: Finder, destinations: Iterable[str]) -> Links:
     """Each memory folder, and each file in one, that is a symlink, under every directory that it leads into."""
-    folders = {*destinations, *finder.default_folders, *map(os.fspath, finder.survey().places.values())}
+    folders = {*destinations, *finder.default_folders, *map(os.fspath, all_places(finder))}
     for profile in other_profiles(finder.settings):
         folders.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
     links: Links = defaultdict(list)
@@ -4509,25 +4709,38 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
             directory = absolute(os.fspath(start))
         finder = Finder(directory)
         if everywhere:
-            return sorted(map(finder.with_import, finder.survey().places.values()))
+            return all_places(finder)
         if directory is None:
             raise ReachError(DELETED_DIRECTORY)
-        place = finder.current(directory)
-        if holds_memory(place.path):
-            return [finder.with_import(place)]
+        if place := meaning_of_project(finder, directory).place:
+            return [as_seen_from(finder, directory, place)]
         return []
 
 
 def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
-    """A Place is taken as it is. Of a path, all that a Place tells is first worked out."""
+    """The folder that a caller of the library means, with all that a Place tells worked out."""
     if not isinstance(folder, Place):
         finder = Finder(working_directory())
         meaning = meaning_of(finder, absolute(os.fspath(folder)))
-        if meaning.place is None:
+        place = sole_place(finder, meaning)
+        if place is None:
             raise ReachError(meaning.refusal)
-        folder = finder.with_import(meaning.place)
-    require_folder(folder.path, may_lack_index=folder.discovered)
-    return folder
+    elif folder.loader is None:  # it was made by hand
+        place = Finder(working_directory()).place_of(absolute(folder.path))
+        place = place._replace(
+            project=folder.project or place.project, discovered=folder.discovered, named=folder.named
+        )
+    else:
+        place = folder
+    require_folder(place.path, place.needs_index)
+    return place
+
+
+def sole_place(finder: Finder, meaning: Meaning) -> Place | None:
+    """An argument's folder, in a run that is about nothing else."""
+    if meaning.place and meaning.kind == "project":
+        return as_seen_from(finder, meaning.path, meaning.place)
+    return meaning.place
 
 
 def absolute(argument: str) -> str:
@@ -4546,34 +4759,40 @@ def working_directory() -> str | None:
         return None
 
 
-def has_project_marks(path: str) -> bool:
-    return holds_any(path, ".git", ".claude")
+def is_known_folder(finder: Finder, path: str) -> bool:
+    """Whether the client uses this directory as a memory folder, or made it as one. Then it is never in doubt."""
+    return bool(uses_of(finder, path) or default_path_of(finder, path))
 
 
-def looks_like_memory(path: str) -> bool:
-    """By its own contents and its name. A project may have a MEMORY.md too."""
-    if holds_any(path, INDEX):
-        return is_under_projects(path) or not has_project_marks(path)
-    if holds_any(path, ARCHIVE, BACKUPS):
-        return True
-    has_memory_name = os.path.basename(path) == "memory" or owner_of_subagent(path) is not None
-    return has_memory_name and not has_project_marks(path)
+def has_memory_name(path: str) -> bool:
+    """As `memory` and a subagent's folder have, unless it is marked as a project."""
+    is_so_named = os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
+    return is_so_named and not has_project_marks(path)
 
 
-def looks_like_project(path: str) -> bool:
-    """Whether a directory without an index stands for its project. A wrong guess could write to the wrong folder."""
-    if holds_any(path, INDEX) or looks_like_memory(path):
+def imports_own_index(finder: Finder, path: str) -> bool:
+    """Whether a directory's own CLAUDE.md imports the MEMORY.md at its top."""
+    imports = finder.imports.of_directory(os.path.realpath(path))
+    return importer_among(imports, os.path.join(path, INDEX)) is not None
+
+
+def is_project_with_page(finder: Finder, path: str) -> bool:
+    """Such a MEMORY.md is a page of the project, and the files around it are no notes, unless the person said so."""
+    if not imports_own_index(finder, path) or has_memory_name(path):
         return False
-    if has_project_marks(path):
-        return True
-    try:
-        names = os.listdir(path)
-    except OSError:  # the trouble comes up again, as this one folder's, when it is read
-        return False
-    if is_own_project(path):
-        return True
-    # A subdirectory of a checkout stands for that, unless it may be a folder of notes that has lost its index.
-    return not any(is_markdown(name) or name == "memory" for name in names)
+    return not has_our_archive(path) and not is_known_folder(finder, path)
+
+
+def has_our_archive(path: str) -> bool:
+    with suppress(*FAILURES):
+        start, _ = read_start(os.path.join(path, ARCHIVE), MAX_OPENING)
+        return is_ours(start)
+    return False
+
+
+def has_lost_its_index(path: str) -> bool:
+    """Whether a directory without an index is a memory folder, by its own contents and its name."""
+    return holds_any(path, ARCHIVE, BACKUPS) or has_memory_name(path)
 
 
 def is_own_project(path: str) -> bool:
@@ -4585,39 +4804,53 @@ def is_own_project(path: str) -> bool:
 def meaning_of(finder: Finder, path: str) -> Meaning:
     """What a person means by an absolute path: that folder, an index's folder, or a project's."""
     if os.path.basename(path) == INDEX and not os.path.isdir(path):
-        return Meaning(path, "index", named_place(finder, os.path.dirname(path)))
-    if looks_like_project(path):
+        return meaning_of_folder(finder, os.path.dirname(path))._replace(path=path, kind="index")
+    if holds_any(path, INDEX):
+        return meaning_with_index(finder, path)
+    return meaning_without_index(finder, path)
+
+
+def meaning_with_index(finder: Finder, path: str) -> Meaning:
+    """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
+    if is_project_with_page(finder, path):
         return meaning_of_project(finder, path)
-
-    # Many projects have a MEMORY.md of their own. To take one for an index would write into a repository.
-    if holds_any(path, INDEX) and could_have_memory_elsewhere(finder, path):
-        memory = likely_memory_of(finder, path)
-        if memory and not finder.knows_as_memory(path):
-            choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
-            return Meaning(path, "project or folder", None, f"this project has a {INDEX} of its own; {choice}")
-    return Meaning(path, "folder", named_place(finder, path))
+    is_a_folder = is_known_folder(finder, path) or imports_own_index(finder, path)
+    if not is_a_folder and could_have_memory_elsewhere(finder, path) and (memory := likely_memory_of(finder, path)):
+        choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
+        return Meaning(path, "project or folder", None, f"this project has a {INDEX} of its own; {choice}")
+    return meaning_of_folder(finder, path)
 
 
-def named_place(finder: Finder, path: str) -> Place:
-    if is_under_projects(path) and (surveyed := finder.survey().places.get(identity(path))):
-        return surveyed._replace(path=path, discovered=False, named=True)
-    if owner := owner_of_subagent(path):
-        return Place(path, None, switched_off(finder.settings.rules(owner), subagent=True), named=True)
-    return Place(path, named=True)
+def meaning_without_index(finder: Finder, path: str) -> Meaning:
+    """A directory stands for its project, unless it may have lost its index. A wrong guess could write elsewhere."""
+    try:
+        names = os.listdir(path)
+    except OSError:  # the trouble comes up again, as this one folder's, when it is read
+        return meaning_of_folder(finder, path)
+    if has_lost_its_index(path):
+        return meaning_of_folder(finder, path)
+    is_top = has_project_marks(path) or is_own_project(path)
+    is_top_with_memory = is_top and holds_any(finder.current(path).path, INDEX)  # for which no survey is needed
+    if not is_top_with_memory and is_known_folder(finder, path):
+        return meaning_of_folder(finder, path)
+    if is_top or not any(is_markdown(name) or name == "memory" for name in names):
+        return meaning_of_project(finder, path)
+    if holds_any(path, f"memory/{INDEX}"):
+        return meaning_of_folder(finder, path)
+    outer = finder.project_of(path).checkout
+    refusal = f"there is no {INDEX} here. It lies inside the project {outer}; give that instead"
+    return Meaning(path, "folder", None, refusal)
 
 
-def owner_of_subagent(path: str) -> str | None:
-    """If this is a subagent's folder, the directory whose .claude holds it."""
-    if parent_name(path) in AGENT_SCOPES:
-        return os.path.dirname(os.path.dirname(os.path.dirname(path)))
-    return None
+def meaning_of_folder(finder: Finder, path: str) -> Meaning:
+    return Meaning(path, "folder", finder.place_of(path)._replace(named=True))
 
 
 def meaning_of_project(finder: Finder, directory: str) -> Meaning:
-    place = finder.current(directory)
-    if holds_memory(place.path):
-        return Meaning(directory, "project", place)
-    refusal = f"{directory} has no memory yet: Claude Code would keep it in {place.path}"
+    folder = finder.current(directory).path
+    if holds_memory(folder):
+        return Meaning(directory, "project", finder.place_of(folder, directory))
+    refusal = f"{directory} has no memory yet: Claude Code would keep it in {folder}"
     if holds_any(directory, f"memory/{INDEX}"):
         refusal = f"{directory} is no memory folder; you may mean {os.path.join(directory, 'memory')}"
     elif holds_any(directory, INDEX):
@@ -4638,9 +4871,9 @@ def project_around(finder: Finder, directory: str) -> str | None:
     for outer in upwards(os.path.dirname(directory)):
         if same_place(outer, os.path.expanduser("~")):
             break
-        place = finder.used_from(outer)
-        if holds_any(place.path, INDEX):
-            return place.project
+        use = finder.used_from(outer)
+        if holds_any(use.path, INDEX):
+            return use.project
     return None
 
 
@@ -4665,41 +4898,45 @@ def holds_more_than_notes(path: str) -> bool:
     return any(os.path.isfile(other) and not is_markdown(other) for other in glob(os.path.join(escape(path), "*")))
 
 
-def require_folder(path: str, may_lack_index: bool) -> None:
+def require_folder(path: str, needs_index: bool) -> None:
     """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
     index = os.path.join(usable_path(path), INDEX)
     if link := dangling_link(index):
         target = os.readlink(link)
         raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
     found_type = file_type(path, follow_symlinks=True)
-    if found_type is None and is_under_projects(path) and holds_any(os.path.dirname(path), f"{RETIRED}/memory"):
+    if found_type is None and was_retired(path):
         raise ReachError(f"this folder has been retired: it is now in {os.path.join(os.path.dirname(path), RETIRED)}")
     if found_type is None:
         raise ReachError("no such folder; check the path, or run `check --all` to list what there is")
     if found_type != stat.S_IFDIR:
         raise ReachError(f"this is a file; give the folder that holds {INDEX}")
-    if may_lack_index or file_type(index):
+    if not needs_index or file_type(index):
         return
     if holds_any(path, f"memory/{INDEX}"):
         raise ReachError(f"there is no {INDEX} here; you may mean {os.path.join(path, 'memory')}")
-    if not looks_like_memory(path) and not looks_like_project(path):
-        outer = locate_project(path).checkout
-        raise ReachError(f"there is no {INDEX} here. It lies inside the project {outer}; give that instead")
     raise ReachError(f"there is no {INDEX} here, so nothing loads its notes. {missing_index_advice(path)}")
 
 
-def argument_for(finder: Finder, place: Place) -> str:
-    """What to type for a folder: its project or itself if that leads there, else its index, which always does."""
-    for argument in filter(None, [place.project, place.path]):
-        meant = meaning_of(finder, argument).place
-        if meant and same_place(meant.path, place.path):
+def was_retired(folder: str) -> bool:
+    return os.path.basename(folder) == "memory" and holds_any(os.path.dirname(folder), f"{RETIRED}/memory")
+
+
+def argument_for(finder: Finder, place: Place, start: str | None = None) -> str:
+    """What to type for the same report on a folder: its project, the `start` in that, its path, or its index."""
+    arguments = [place.project, start, place.path]
+    if place.named and checkout_holding(place):  # by its project, `archive` might refuse it for its links
+        arguments = [place.path]
+    for argument in filter(None, arguments):
+        meant = sole_place(finder, meaning_of(finder, argument))
+        if meant and same_place(meant.path, place.path) and meant.findings == place.findings:
             return argument
     return os.path.join(place.path, INDEX)
 
 
 def pair_of(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
     """What `check OLD_FOLDER PROJECT` says, if these two arguments are a memory folder and another's project."""
-    old = old_folder_in(first)
+    old = old_folder_in(finder, first)
     if old is None or not is_new_project(finder, second, old):
         return None
     destination = finder.current(second.path).path
@@ -4709,12 +4946,16 @@ def pair_of(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
     return Stray(old.path, destination, second.path)
 
 
-def old_folder_in(meaning: Meaning) -> Place | None:
+def old_folder_in(finder: Finder, meaning: Meaning) -> Place | None:
     """The folder, if a project may have left it behind. A repository must be given by its index to count."""
     place = meaning.place
-    if place is None or owner_of_subagent(place.path) or not holds_memory(place.path):
+    if meaning.kind not in ("folder", "index") or place is None or place.subagent or not holds_memory(place.path):
         return None
-    if meaning.kind == "index" or (meaning.kind == "folder" and looks_like_memory(place.path)):
+    if meaning.kind == "index" or default_path_of(finder, place.path):
+        return place
+    if has_project_marks(place.path):
+        return None
+    if holds_any(place.path, INDEX) or has_lost_its_index(place.path):
         return place
     return None
 
@@ -4726,15 +4967,7 @@ def is_new_project(finder: Finder, meaning: Meaning, old: Place) -> bool:
         return True
     # A repository with an index may be just a second folder to check, so the first must be in need of a project.
     is_repository_with_index = has_project_marks(meaning.path) and holds_any(meaning.path, INDEX)
-    return is_repository_with_index and NO_PROJECT in old.findings and not finder.knows_as_memory(meaning.path)
-
-
-def indexes_imported_in(finder: Finder, directory: str) -> Iterator[Place]:
-    """The folders whose indexes a conversation in this directory gets through a CLAUDE.md."""
-    imports = [*finder.imports.of_directories(os.path.realpath(directory)), *finder.imports.of_user(directory)]
-    for found in imports:
-        if os.path.basename(found.path) == INDEX:
-            yield Place(os.path.dirname(found.path), imported_by=found.importer)
+    return is_repository_with_index and NO_PROJECT in old.findings and not is_known_folder(finder, meaning.path)
 
 
 # ======================================================================================
@@ -5055,6 +5288,7 @@ class Report(NamedTuple):
     archived: Archived | None = None
     reach: Reach = Reach(0, 0, 0)  # for a hook, which needs no whole audit
     findings: Sequence[Finding] = ()  # those to tell where there is no audit
+    imported_by: str | None = None  # likewise
     unread: Sequence[Problem] = ()  # errors that give away a note's name
     error: str | None = None
 
@@ -5064,13 +5298,14 @@ class Run(NamedTuple):
 
     reports: list[Report]
     arguments: dict[str, str]  # for each folder, what a command calls it
+    row_names: dict[str, str]  # and what a row does
     warnings: Sequence[Problem] = ()
     strays: Sequence[Stray] = ()
     drifts: Sequence[Drift] = ()
     handovers: Sequence[Handover] = ()  # for the strays that are no guess, unless every folder was asked for
     pair: Stray | None = None  # if the arguments were OLD_FOLDER PROJECT
     retirement: Retirement | None = None  # if the one folder asked for has no project
-    unchecked: Sequence[Place] = ()  # the folders whose indexes a project imports, and which this run did not cover
+    unchecked: Sequence[Place] = ()  # the folders whose indexes are imported, and which this run did not cover
     found_nothing_here: bool = False  # it was asked about this project, which has no memory
     own_folder: str | None = None  # for a hook, the one that its conversation uses
     searched: Sequence[str] = ()  # under --all, the client's directories,
@@ -5237,9 +5472,9 @@ class Screen:
 
     def file_or_note(self, folder: str, file: str) -> str:
         """A file's path, unless that would give away a note of this folder against --show 0."""
-        if not self.show and lies_in(os.path.realpath(file), os.path.realpath(folder)):
-            return "a note"
-        return file
+        if self.show:
+            return file
+        return file_or_note(folder, file)
 
     def listed(self, names: Sequence[str]) -> str:
         """The end of a sentence that has counted these, capped by --show."""
@@ -5303,11 +5538,8 @@ def wrapped(phrases: Sequence[Phrase], room: int) -> list[list[Phrase]]:
 
 
 def row_name(run: Run, path: str) -> str:
-    """A folder's project if that leads to it. If not, its name under projects/, or else its path."""
-    argument = run.arguments.get(path, path)
-    if argument == path and is_under_projects(path):
-        return parent_name(path)
-    return with_tilde(argument)
+    """What could not be resolved goes by its path."""
+    return with_tilde(run.row_names.get(path, path))
 
 
 def folders_text(run: Run, number: int) -> str:
@@ -5488,7 +5720,6 @@ CHART_ROWS = {
     "no route": "buried",
 }
 NO_ROUTE_BY_FATE: dict[Fate, str] = {
-    "past-cut": "in a line that does not load",
     "comment": "in a comment, which does not load",
     "frontmatter": "in frontmatter, which does not load",
     "loaded": "but nothing leads to that file",
@@ -5528,11 +5759,16 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
     share = percentage(counts.beyond, counts.notes)
     out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
     if audit.imported_by:
-        out.prose(
-            f"{out.file_or_note(audit.path, audit.imported_by)} imports this index, so all of it loads.", lead="  "
-        )
+        out.prose(import_text(out, audit, audit.imported_by), lead="  ")
     if audit.other_unit:
         out.prose(other_unit_text(audit.other_unit, unit), lead="  ")
+
+
+def import_text(out: Screen, audit: Audit, importer: str) -> str:
+    shown = out.file_or_note(audit.path, importer)
+    if audit.has_cut:
+        return f"{shown} imports it, but it is auto memory too, so the limits hold."
+    return f"{shown} imports it, so it has no cut."
 
 
 def other_unit_text(other: Reach, unit: Unit) -> str:
@@ -5561,7 +5797,7 @@ def print_buried(out: Screen, audit: Audit) -> None:
     names = []
     for name in audit.buried:
         if name in audit.named_past_cut:
-            name += " (named in a line that does not load)"
+            name += f" (named in a line that {fate_past_cut(audit.imported_by)})"
         names.append(name)
     out.line()
     out.names("buried", names)
@@ -5602,19 +5838,21 @@ def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
         out.prose(group[0].advice, lead="  help: ")
 
 
-def print_why(out: Screen, why: Why) -> None:
+def print_why(out: Screen, why: Why, imported_by: str | None) -> None:
     out.line()
     for mention in why.mentions:
         text = f"{file_and_line(mention.file, mention.line)} names {mention.names}"
         if why.steps is None:
-            text += f", {why_it_is_no_route(mention)}"
+            text += f", {why_it_is_no_route(mention, imported_by)}"
         out.prose(text, lead="  ")
     out.prose(*verdict_on(why))
 
 
-def why_it_is_no_route(mention: Mention) -> str:
+def why_it_is_no_route(mention: Mention, imported_by: str | None) -> str:
     if mention.loads_even_so:
         return f"in a line that loads, but past the {MAX_SIZE:,} bytes that are counted"
+    if mention.fate == "past-cut":
+        return f"in a line that {fate_past_cut(imported_by)}"
     return NO_ROUTE_BY_FATE[mention.fate]
 
 
@@ -5734,7 +5972,8 @@ def print_audit_rows(out: Screen, run: Run) -> None:
 
 def is_all_well(options: Options, run: Run) -> bool:
     has_trouble = any(audit.buried or audit.findings for audit in run.audits)
-    return not (has_trouble or run.strays or run.warnings or run.profiles or exit_code(options, run))
+    is_more_to_check = run.unchecked or run.profiles
+    return not (has_trouble or is_more_to_check or run.strays or run.warnings or exit_code(options, run))
 
 
 def totals_text(options: Options, run: Run) -> str:
@@ -5994,6 +6233,16 @@ def the_worst(audits: Sequence[Audit]) -> str:
     return "the worst one"
 
 
+def print_unchecked(out: Screen, options: Options, run: Run) -> None:
+    """They are only named, as such a folder may be a team's or a stranger's."""
+    if not run.unchecked:
+        return
+    advice = "1 more index loads through a CLAUDE.md, and may be a team's. To check it:"
+    if len(run.unchecked) > 1:
+        advice = f"{len(run.unchecked):,} more indexes load through a CLAUDE.md, and may be a team's. To check them:"
+    out.step(advice, command_on(options, "check", *(run.arguments[place.path] for place in run.unchecked)))
+
+
 def print_profiles(out: Screen, options: Options, run: Run) -> None:
     for profile in run.profiles:
         fact = f"Another profile has notes too, in {with_tilde(os.path.join(profile, 'projects'))}."
@@ -6028,7 +6277,7 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
         for report in run.reports:
             if report.audit and report.why:
                 print_summary(out, report.audit, options.unit)
-                print_why(out, report.why)
+                print_why(out, report.why, report.audit.imported_by)
         return
 
     has_rows = len(run.audits) > 1 or run.pair is not None
@@ -6052,10 +6301,7 @@ def print_next_steps(out: Screen, options: Options, run: Run) -> None:
         print_steps_for_one(out, options, run)
     elif run.found_nothing_here and not run.strays:
         out.step("To check every memory folder on this machine:", command_on(options, "check", "--all"))
-    for place in run.unchecked:
-        importer = out.file_or_note(place.path, str(place.imported_by))
-        advice = f"{importer} imports an index that this run did not check. To check it:"
-        out.step(advice, command_on(options, "check", run.arguments[place.path]))
+    print_unchecked(out, options, run)
     print_profiles(out, options, run)
 
 
@@ -6105,16 +6351,25 @@ def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
     has_failed = archived.after is None
     remarks: list[str] = []
     if not has_failed or did_change(archived, INDEX):
-        remarks += remarks_on_index(out, archived.details, is_done)
+        remarks += remarks_on_index(out, archived, is_done)
     if archived.details.removed and (not has_failed or did_change(archived, ARCHIVE)):
         remarks.append(removed_text(archived.details.removed, is_done))
     return remarks
 
 
-def remarks_on_index(out: Screen, details: PlanDetails, is_done: bool) -> Iterator[str]:
-    fate = "would not load"
+def fate_of_pushed(archived: Archived, is_done: bool) -> str:
+    if archived.imported_by and is_done:
+        return "now loads only through the import"
+    if archived.imported_by:
+        return "would load only through the import"
     if is_done:
-        fate = "no longer loads"
+        return "no longer loads"
+    return "would not load"
+
+
+def remarks_on_index(out: Screen, archived: Archived, is_done: bool) -> Iterator[str]:
+    details = archived.details
+    fate = fate_of_pushed(archived, is_done)
     for number, text in list(details.pushed.items())[: out.show]:
         yield f"{INDEX}:{number} {fate}, to make room: {text:.{MAX_QUOTE}}"
     if len(details.pushed) > out.show:
@@ -6142,8 +6397,9 @@ def print_archived(out: Screen, archived: Archived, is_done: bool) -> None:
             print_plan(out, archived)
     for remark in remarks_on(out, archived, is_done):
         out.prose(remark, "yellow", lead="  ")
-    if is_stranded(archived.findings):
-        out.prose("Nothing loads this folder, so no archive helps; `check` says what does.", "red", lead="  ")
+    for finding in archived.findings:
+        if finding.code == "stranded":
+            out.prose(f"{heading_of([finding])}. No archive mends that; `check` says what does.", "red", lead="  ")
     out.line()
 
 
@@ -6219,13 +6475,16 @@ def archive_totals_text(options: Options, run: Run, finished: Sequence[Archived]
 
 
 def print_lines_still_lost(out: Screen, run: Run, finished: Sequence[Archived]) -> None:
+    """One sentence for the indexes that are imported too, and one for the others."""
     lost = {archived.path: archived.as_loaded.lines_past_cut for archived in finished if archived.as_loaded}
-    too_long = [path for path, lines in lost.items() if lines]
-    lines = counted(sum(lost.values()), "index line that does not load", "index lines that do not load")
-    if len(too_long) == 1:
-        out.prose(f"That leaves {row_name(run, too_long[0])} with {lines}; `check` it.", "red")
-    elif too_long:
-        out.prose(f"That leaves {len(too_long)} folders with {lines}; `check` them.", "red")
+    too_long = [archived for archived in finished if lost.get(archived.path)]
+    for first, *others in group_by(lambda archived: fate_past_cut(archived.imported_by), too_long).values():
+        number = sum(lost[archived.path] for archived in (first, *others))
+        lines = f"{counted(number, 'index line')} that {fate_past_cut(first.imported_by, number)}"
+        if others:
+            out.prose(f"That leaves {1 + len(others)} folders with {lines}; `check` them.", "red")
+        else:
+            out.prose(f"That leaves {row_name(run, first.path)} with {lines}; `check` it.", "red")
 
 
 def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> str | None:
@@ -6328,15 +6587,16 @@ def all_warnings(run: Run) -> list[Problem]:
     warnings = list(run.warnings)
     for report in run.reports:
         warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
+    for place in run.unchecked:
+        warnings.append(Problem(place.path, "a CLAUDE.md imports this index, which was not checked; give its path"))
     for profile in run.profiles:
         warnings.append(Problem(profile, "another profile has notes too; to check it, set CLAUDE_CONFIG_DIR to it"))
     return warnings
 
 
-def run_json(run: Run) -> Json:
-    errors = [error._asdict() for error in run.unread + run.errors]
-    whole: Json = {"schema": SCHEMA, "errors": errors, "folders": []}
-    for report in run.reports:
+def reports_json(reports: Iterable[Report]) -> Json:
+    whole: Json = {"folders": []}
+    for report in reports:
         extras: Json = {}
         if report.prefixes:
             extras["prefixes"] = [match._asdict() for match in report.prefixes]
@@ -6349,6 +6609,12 @@ def run_json(run: Run) -> Json:
             whole["folders"].append(archived_json(report.archived))
         elif listing := report.listing:
             whole.setdefault("listings", []).append({**listing._asdict(), "count": len(listing.memories), **extras})
+    return whole
+
+
+def run_json(run: Run) -> Json:
+    errors = [error._asdict() for error in run.unread + run.errors]
+    whole: Json = {"schema": SCHEMA, "errors": errors, **reports_json(run.reports)}
     for key, records in ("warnings", all_warnings(run)), ("baseline", run.drifts):
         if records:
             whole[key] = [record._asdict() for record in records]
@@ -6385,7 +6651,8 @@ def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[N
         yield News(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
     if did_change(archived, INDEX) and archived.details.pushed and options.show:
         lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in archived.details.pushed.values())
-        fact = f"To make room in {INDEX} for the link to the archive, this no longer loads: {lines}."
+        fate = fate_of_pushed(archived, is_done=True)
+        fact = f"To make room in {INDEX} for the link to the archive, this {fate}: {lines}."
         for_agent = ""
         if run.own_folder and same_place(archived.path, run.own_folder):  # another project's rule would mislead it
             for_agent = fact
@@ -6408,7 +6675,7 @@ def news_of_state(report: Report) -> Iterator[News]:
         fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two links away from the index."
         yield News(fact, f"{fact} Search that folder when the index has nothing on a topic.")
     if reach.lines_past_cut:
-        fact = lost_lines_text(reach.lines_past_cut)
+        fact = lost_lines_text(reach.lines_past_cut, report.imported_by)
         if reach.lines_naming_no_note:
             fact += f", {reach.lines_naming_no_note:,} with no link to a note"
         yield News(f"{fact}.", f"{fact}. Search that file when its loaded part has nothing on a topic.")
@@ -6626,7 +6893,7 @@ def require_sense(parser: Parser, options: Options) -> None:
 
 
 # ======================================================================================
-# Command line, part 2: the run
+# Command line, part 2: the job for each folder
 # ======================================================================================
 
 
@@ -6691,7 +6958,7 @@ def check_report(place: Place, options: Options) -> Report:
 
 def archive_report(place: Place, options: Options) -> Report:
     archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
-    return Report(place.path, archived=archived, findings=archived.findings)
+    return Report(place.path, archived=archived, findings=archived.findings, imported_by=place.imported_by)
 
 
 def state_report(place: Place, options: Options) -> Report:
@@ -6704,7 +6971,9 @@ def state_report(place: Place, options: Options) -> Report:
     reach = Reach(0, 0, 0)
     if folder.index is not None:
         reach = folder.reach()
-    return Report(place.path, reach=reach, findings=findings, unread=sorted(folder.unread))
+    return Report(
+        place.path, reach=reach, findings=findings, imported_by=place.imported_by, unread=sorted(folder.unread)
+    )
 
 
 def repair_report(place: Place, options: Options) -> Report:
@@ -6750,6 +7019,11 @@ def progress_line(total: int) -> Iterator[Callable[[int], None]]:
             overwrite_line(" " * len(shown))
 
 
+# ======================================================================================
+# Command line, part 3: what a run is about, and all that it gathers
+# ======================================================================================
+
+
 class Scope(NamedTuple):
     """What a command line asks about."""
 
@@ -6776,25 +7050,31 @@ def scope_of(finder: Finder, options: Options, includes_here: bool) -> Scope:
 
     if includes_here:
         meanings.append(meaning_of_here(finder))
-    places = []
+    places = [meaning.place for meaning in meanings if meaning.place]
+    if options.all:
+        places += all_places(finder)
+    elif len(meanings) == 1 and (place := sole_place(finder, meanings[0])):
+        places = [place]
     without_memory = []
     for meaning in meanings:
-        if meaning.place:
-            places.append(meaning.place)
-        elif meaning.kind == "project":
+        if meaning.refusal and meaning.kind == "project":
             without_memory.append(Report(meaning.path, error=meaning.refusal))
-        else:
+        elif meaning.refusal:
             failures.append(Report(meaning.path, error=meaning.refusal))
-    if options.all:
-        places += sorted(finder.survey().places.values())
     projects = [meaning.path for meaning in meanings if meaning.kind == "project"]
-    return Scope([finder.with_import(place) for place in distinct(places).values()], projects, failures, without_memory)
+    return Scope(distinct(places), projects, failures, without_memory)
+
+
+def distinct(places: Iterable[Place]) -> list[Place]:
+    """Each real folder once, as it was first given. The arguments come before what --all has found."""
+    groups = group_by(lambda place: identity(place.path), places).values()
+    return [mentions[0]._replace(named=any(mention.named for mention in mentions)) for mentions in groups]
 
 
 def scope_of_pair(finder: Finder, pair: Stray) -> Scope:
     """Neither folder needs an index, and the project's need not exist."""
-    both = [named_place(finder, pair.path), finder.current(str(pair.project))]
-    places = [finder.with_import(place)._replace(discovered=True) for place in both if holds_memory(place.path)]
+    both = [finder.place_of(pair.path)._replace(named=True), finder.place_of(pair.destination, pair.project)]
+    places = [place._replace(needs_index=False) for place in both if holds_memory(place.path)]
     return Scope(places, projects=[], failures=[], without_memory=[], pair=pair)
 
 
@@ -6804,7 +7084,7 @@ def find_strays(finder: Finder, scope: Scope, search: Callable[[Finder, str], li
         return [scope.pair]
     strays = {}  # each as the survey has it, and as this run spells it
     for place in scope.places:
-        if place.findings and (known := finder.survey().strays.get(identity(place.path))):
+        if place.findings and (known := finder.left_behind().strays.get(identity(place.path))):
             strays[known] = known._replace(path=place.path)
     for project in scope.projects:
         for stray in search(finder, project):
@@ -6829,7 +7109,8 @@ def starts_concerned(finder: Finder, scope: Scope, options: Options) -> Iterator
         if place.project:
             projects.append(place.project)
         elif place.named:
-            yield owner_of_subagent(place.path) or place.path
+            home = os.path.expanduser("~")
+            projects += [holder for holder in finder.projects_holding(place.path) if not same_place(holder, home)]
     if scope.pair and scope.pair.project:
         projects.append(scope.pair.project)
     if options.all:
@@ -6838,66 +7119,50 @@ def starts_concerned(finder: Finder, scope: Scope, options: Options) -> Iterator
         yield from finder.possible_starts(project)
 
 
-def run_of(finder: Finder, scope: Scope, options: Options, reports: list[Report]) -> Run:
-    arguments = {place.path: argument_for(finder, place) for place in scope.places}
-    return Run(scope.failures + reports, arguments, find_warnings(finder, scope, options), pair=scope.pair)
+def find_arguments(finder: Finder, scope: Scope, places: Iterable[Place]) -> dict[str, str]:
+    start = next(iter(scope.projects), None)
+    return {place.path: argument_for(finder, place, start) for place in places}
 
 
-def gather_for_hook(options: Options) -> Run:
-    """A hook is about its conversation's project, under --all too. Nobody has picked a folder for this one run."""
-    finder = Finder(hook_directory())
-    scope = scope_of(finder, options, includes_here=not options.folders)
-    places = [place._replace(discovered=True) for place in scope.places]
-    job = state_report
-    if options.command == "archive":
-        job = repair_report
-    run = run_of(finder, scope, options, report_on_each(job, places, options))
-    own_folder = None
-    if finder.here:
-        own_folder = finder.used_from(finder.here).path
-    return run._replace(strays=find_strays(finder, scope, strays_for_hook), own_folder=own_folder)
+def find_row_names(finder: Finder, arguments: dict[str, str]) -> dict[str, str]:
+    """A folder's project if that leads to it. If not, its name under projects/, or else its path."""
+    names = dict(arguments)
+    for path, argument in arguments.items():
+        if argument == path and path in finder.default_folders:
+            names[path] = parent_name(path)
+    return names
 
 
-def visit_folders(options: Options) -> Run:
-    finder = Finder(working_directory())
-    is_bare = not options.folders and not options.all
-    scope = scope_of(finder, options, includes_here=is_bare)
-    job = check_report
-    if options.command == "archive":
-        job = archive_report
-    run = run_of(finder, scope, options, scope.without_memory + report_on_each(job, scope.places, options))
-    if options.command == "check":
-        strays = find_strays(finder, scope, strays_of)
-        run = run._replace(strays=strays, found_nothing_here=is_bare and bool(scope.without_memory))
-    shows_steps = options.command == "check" and not options.json and not options.why
+def find_unchecked(finder: Finder, scope: Scope, options: Options) -> list[Place]:
+    """The imported indexes that a run does not cover: those of its projects or, under --all, of every known one."""
+    projects = scope.projects
     if options.all:
-        run = with_search(finder, run)
-    elif shows_steps:
-        run = with_unchecked(finder, scope, run)
-        run = with_steps(finder, run)
-    return run
-
-
-def with_unchecked(finder: Finder, scope: Scope, run: Run) -> Run:
-    """Add the other indexes that the projects import. They are only named, as such a folder may be a team's."""
+        projects = [OUTSIDE_PROJECTS, *scope.projects, *finder.survey().projects]
+    starts = [start for project in projects for start in (project, finder.project_of(project).root)]
+    folders = {identity(os.path.join(folder, INDEX)): folder for folder in imported_folders(finder, starts)}
     checked = {identity(os.path.join(place.path, INDEX)) for place in scope.places}
-    imported = distinct(place for project in scope.projects for place in indexes_imported_in(finder, project))
-    unchecked = [place for place in imported.values() if identity(os.path.join(place.path, INDEX)) not in checked]
-    arguments = {place.path: argument_for(finder, place) for place in unchecked}
-    return run._replace(unchecked=unchecked, arguments=run.arguments | arguments)
+    return [finder.place_of(folder)._replace(named=True) for key, folder in folders.items() if key not in checked]
 
 
-def with_steps(finder: Finder, run: Run) -> Run:
-    """Add how far each sure stray has been copied or, for one folder without a project, how to retire it."""
-    if len(run.audits) == 1 and NO_PROJECT in run.audits[0].findings and not run.strays:
-        return run._replace(retirement=retirement_of(run.audits[0].path, links_in_memory(finder, ())))
-    sure = [stray for stray in run.strays if not stray.guessed_from and not dangling_link(stray.path)]
+class Steps(NamedTuple):
+    """What is to be done about the folders that nothing uses."""
+
+    handovers: Sequence[Handover] = ()
+    retirement: Retirement | None = None
+    failures: Sequence[Report] = ()
+
+
+def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray]) -> Steps:
+    """How far each sure stray has been copied or, for one folder without a project, how to retire it."""
+    audits = [report.audit for report in reports if report.audit]
+    is_one_orphan = len(audits) == 1 and NO_PROJECT in audits[0].findings and not strays
+    if is_one_orphan and (default := default_path_of(finder, audits[0].path)):
+        return Steps(retirement=retirement_of(default, links_in_memory(finder, ())))
+    sure = [stray for stray in strays if not stray.guessed_from and not dangling_link(stray.path)]
     if not sure:
-        return run
+        return Steps()
 
-    destinations = {stray.destination: Place(stray.destination, stray.project) for stray in sure}
-    arguments = {path: argument_for(finder, place) for path, place in destinations.items()}
-    links = links_in_memory(finder, destinations)
+    links = links_in_memory(finder, [stray.destination for stray in sure])
     handovers = []
     failures = []
     for stray in sure:
@@ -6905,22 +7170,110 @@ def with_steps(finder: Finder, run: Run) -> Run:
             handovers.append(handover_of(finder, stray, links))
         except FAILURES as failure:
             failures.append(failure_report(stray.path, failure))
-    return run._replace(reports=run.reports + failures, arguments=run.arguments | arguments, handovers=handovers)
+    return Steps(handovers, failures=failures)
 
 
-def with_search(finder: Finder, run: Run) -> Run:
-    """Add where --all has looked, and where it has not."""
-    reports = run.reports
-    if not reports:
+def find_drifts(options: Options, reports: Sequence[Report], baseline: dict[str, Snapshot]) -> list[Drift]:
+    now = snapshots_in(reports_json(reports))
+    is_one_against_one = len(baseline) == 1 and len(now) == 1
+    has_errors = any(report.error for report in reports)
+    if is_one_against_one and not options.all and not has_errors:  # a copy, a move, or a later listing
+        baseline = dict(zip(now, baseline.values()))
+    return list(compare(baseline, now))
+
+
+def gather_for_hook(options: Options) -> Run:
+    """A hook is about its conversation's project, under --all too. Nobody has picked a folder for this one run."""
+    finder = Finder(hook_directory())
+    scope = scope_of(finder, options, includes_here=not options.folders)
+    places = [place._replace(discovered=True, needs_index=False) for place in scope.places]
+    arguments = find_arguments(finder, scope, places)
+    job = state_report
+    if options.command == "archive":
+        job = repair_report
+    reports = report_on_each(job, places, options)
+    own_folder = None
+    if finder.here and not finder.used_from(finder.here).obstacle:
+        own_folder = finder.used_from(finder.here).path
+    return Run(
+        reports=scope.failures + reports,
+        arguments=arguments,
+        row_names={},
+        warnings=find_warnings(finder, scope, options),
+        strays=find_strays(finder, scope, strays_for_hook),
+        own_folder=own_folder,
+    )
+
+
+def gather_for_person(options: Options) -> Run:
+    """A baseline is read first, so that a bad one costs no time."""
+    if not options.baseline:
+        return visit_folders(options, None)
+    try:
+        baseline = read_baseline(options.baseline)
+    except FAILURES as failure:
+        return failed_run(options.baseline, failure)
+    return visit_folders(options, baseline)
+
+
+def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run:
+    """Do the job in each folder, gather what else there is to say, and build the run from those parts."""
+    finder = Finder(working_directory())
+    is_bare = not options.folders and not options.all
+    scope = scope_of(finder, options, includes_here=is_bare)
+    arguments = find_arguments(finder, scope, scope.places)  # before a write outdates what the finder knows
+    job = check_report
+    if options.command == "archive":
+        job = archive_report
+    reports = scope.failures + scope.without_memory + report_on_each(job, scope.places, options)
+
+    strays: list[Stray] = []
+    unchecked: list[Place] = []
+    steps = Steps()
+    if options.command == "check":
+        strays = find_strays(finder, scope, strays_of)
+        unchecked = find_unchecked(finder, scope, options)
+    if options.command == "check" and not (options.all or options.json or options.why):
+        steps = find_steps(finder, reports, strays)
+        reports += steps.failures
+
+    searched: list[str] = []
+    profiles: list[str] = []
+    if options.all:
+        searched = sorted(finder.settings.configs)
+        profiles = other_profiles(finder.settings)
+    if options.all and not reports:
         advice = "give a folder or, if Claude Code keeps its files elsewhere, set CLAUDE_CONFIG_DIR"
-        reports = [Report("", error=f"no memory folder was found under {finder.projects}; {advice}")]
-    return run._replace(
-        reports=reports, searched=sorted(finder.settings.configs), profiles=other_profiles(finder.settings)
+        reports.append(Report("", error=f"no memory folder was found under {finder.projects}; {advice}"))
+
+    drifts: list[Drift] = []
+    if baseline is not None:
+        try:
+            drifts = find_drifts(options, reports, baseline)
+        except FAILURES as failure:
+            reports.append(failure_report(str(options.baseline), failure))
+
+    destinations = [finder.place_of(handover.stray.destination, handover.stray.project) for handover in steps.handovers]
+    arguments = find_arguments(finder, scope, unchecked + destinations) | arguments
+    return Run(
+        reports=reports,
+        arguments=arguments,
+        row_names=find_row_names(finder, arguments),
+        warnings=find_warnings(finder, scope, options),
+        strays=strays,
+        drifts=drifts,
+        handovers=steps.handovers,
+        pair=scope.pair,
+        retirement=steps.retirement,
+        unchecked=unchecked,
+        found_nothing_here=is_bare and bool(scope.without_memory),
+        searched=searched,
+        profiles=profiles,
     )
 
 
 def failed_run(path: str, failure: BaseException) -> Run:
-    return Run([failure_report(path, failure)], {})
+    return Run([failure_report(path, failure)], arguments={}, row_names={})
 
 
 def guarded(gather: Callable[[Options], Run], options: Options) -> Run:
@@ -6931,26 +7284,9 @@ def guarded(gather: Callable[[Options], Run], options: Options) -> Run:
         return failed_run("", failure)
 
 
-def gather_for_person(options: Options) -> Run:
-    """A baseline is read first, so that a bad one costs no time."""
-    if not options.baseline:
-        return visit_folders(options)
-    try:
-        baseline = read_baseline(options.baseline)
-    except FAILURES as failure:
-        return failed_run(options.baseline, failure)
-    return with_drifts(options, visit_folders(options), baseline)
-
-
-def with_drifts(options: Options, run: Run, baseline: dict[str, Snapshot]) -> Run:
-    now = snapshots_in(run_json(run))
-    is_one_against_one = len(baseline) == 1 and len(now) == 1
-    if is_one_against_one and not options.all and not run.errors:  # a copy, a move, or a later listing
-        baseline = dict(zip(now, baseline.values()))
-    try:
-        return run._replace(drifts=list(compare(baseline, now)))
-    except FAILURES as failure:
-        return run._replace(reports=[*run.reports, failure_report(options.baseline or "", failure)])
+# ======================================================================================
+# Command line, part 4: telling it
+# ======================================================================================
 
 
 def exit_code(options: Options, run: Run) -> int:

@@ -10,7 +10,8 @@ The sections, each under a banner, and their classes:
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
-    Finding      TheCurrentProject, Settings, EveryFolder, Imports, Guesses, Advice
+    Finding      TheCurrentProject, Settings, EveryFolder, Imports, OneAnswer, SourceTrees, Guesses, Advice,
+                 and a seeded property: RandomHomes
     Screens      Request, Reports, Commands, SeveralFolders, Why
     Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
     Promises     Trust, which checks the module's docstring against its syntax tree
@@ -3280,12 +3281,40 @@ class Settings(FolderCase):
         self.assertIn("not valid JSON", told.err)
         self.assertNotIn("Nothing is wrong", told.out)
 
-    def test_a_repositorys_own_switch_counts_however_its_folder_is_found(self):
-        project, _ = self.repository()
-        memory = write(self.memory_of(project), HEALTHY)
+    def test_a_projects_own_switch_counts_however_its_folder_is_found(self):
+        project, memory = self.project("shop")
         self.settings(project, autoMemoryEnabled=False)
         for argument in project, memory, "--all":
             self.assertEqual(self.findings(argument), [("stranded", INDEX, None)])
+
+    def test_a_setting_that_a_rename_or_a_clone_has_outdated_is_a_warning(self):
+        self.project("other")
+        for name in "settings.local.json", "settings.json":
+            before = write(self.home / f"a-{name}", {".git/HEAD": "", "src/file": ""})
+            self.settings(before, name, autoMemoryDirectory=str(write(before / ".claude/memory", HEALTHY)))
+            self.assertEqual(self.cli("check", before, code=0).err, "")
+            project = before.rename(self.home / f"b-{name}")
+            own = project / ".claude/memory"
+            write(before / ".claude/memory", {})  # the client makes these two at its next start
+            write(self.memory_of(project).parent, {"first.jsonl": ""})
+            names_both = f"{re.escape(str(project / '.claude' / name))}: .* has one in {re.escape(str(own))};"
+            for args in [project], [project / "src"], [own], ["--all", "--strict"]:
+                told = self.cli("check", *args)
+                self.assertRegex(told.err, names_both)
+                self.assertNotIn("Nothing is wrong", told.out)
+            for args in ["check"], ["archive", "--apply"]:
+                self.assertRegex(self.hook(*args, stdin=json.dumps({"cwd": str(project)}))["systemMessage"], names_both)
+            self.settings(project, name, autoMemoryDirectory=str(own))
+            self.assertIn("Nothing is wrong", self.cli("check", "--all", code=0).out)
+
+    def test_a_setting_that_leads_to_a_new_folder_is_none(self):
+        project = write(self.home / "shop", {f"docs/{INDEX}": "", INDEX: ""})
+        self.settings(project, autoMemoryDirectory="~/new/memory")
+        self.assertNotIn("warning", self.cli("check", "--all").err)
+        self.settings(project)
+        self.settings(self.home, autoMemoryDirectory="~/new/docs")
+        os.chdir(project)
+        self.assertNotIn("warning", self.cli("check").err)
 
     def test_a_subagents_folder_is_stranded_however_it_is_found(self):
         project, _ = self.project("shop")
@@ -3558,7 +3587,11 @@ IMPORT_LAYOUTS = [
     ({"../.claude/CLAUDE.md": "@../hub.md", "../hub.md": "@work/m/MEMORY.md"}, "../hub.md"),
     ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": '{"autoMemoryEnabled": false}'}, "CLAUDE.md"),
     ({"CLAUDE.md": "@m/MEMORY.md", "../.claude/settings.json": json.dumps(BLOCKED)}, "CLAUDE.md"),
-    ({".claude/CLAUDE.md": "@../m/MEMORY.md", ".claude/settings.json": '{"claudeMdExcludes": ["**/CLAUDE.md"]}'}, None),
+    ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": '{"claudeMdExcludes": ["**/other.md"]}'}, "CLAUDE.md"),
+    ({".claude/rules/a.md": "@../../m/MEMORY.md"}, ".claude/rules/a.md"),
+    ({".claude/rules/b/a.md": "---\npaths: [x]\n---\n@~/work/m/MEMORY.md", "CLAUDE.md": ""}, ".claude/rules/b/a.md"),
+    ({".claude/rules/a.md": "Hello", "AGENTS.md": "@m/MEMORY.md"}, "AGENTS.md"),
+    ({"../.claude/rules/a.md": "@~/work/m/MEMORY.md"}, "../.claude/rules/a.md"),
     ({"CLAUDE.md": "@m/MEMORY.md", ".claude/settings.json": json.dumps({"env": {NO_INSTRUCTIONS: "1"}})}, None),
 ]
 
@@ -3588,29 +3621,60 @@ class Imports(FolderCase):
                 self.assertEqual(self.importer(home / "work/m"), expected)
                 self.assertEqual(memory_reach.check(home / "work/m").imported_by, expected)
 
-    def test_it_has_no_cut_anywhere(self):
+    def test_an_index_that_only_an_import_loads_has_no_cut(self):
         write(self.work, {"CLAUDE.md": "Private words. @m/MEMORY.md"})
-        self.settings(self.work, autoMemoryDirectory=str(self.memory))
-        os.environ["CLAUDE_PROJECT_DIR"] = str(self.work)
-        os.chdir(self.work)
-        for args in [], [self.memory], ["--all"], ["--unit", "chars"]:
-            told = self.cli("check", *args, "--strict", code=0).out
+        for args in [], ["--unit", "chars"]:
+            told = self.cli("check", self.memory, *args, "--strict", code=0).out
             self.assertIn("; 0 line(s) past the load cut", told)
-            self.assertIn(f"\n  {self.work / 'CLAUDE.md'} imports this index, so all of it loads.\n", told)
+            self.assertIn(f"\n  {self.work / 'CLAUDE.md'} imports it, so it has no cut.\n", told)
             self.assertNotIn("Private", told)
-        for everywhere in False, True:
-            (place,) = memory_reach.find_folders(everywhere=everywhere)
-            self.assertEqual((memory_reach.check(place).buried, memory_reach.archive(place).listed), ([], 0))
-        self.assertIsNone(self.hook("check", "--strict"))
-        self.assertIsNone(self.hook("archive", "--apply"))
+        for folder in self.memory, memory_reach.Place(str(self.memory)):
+            self.assertEqual((memory_reach.check(folder).buried, memory_reach.archive(folder).listed), ([], 0))
+        self.assertIsNone(self.hook("check", "--strict", self.memory))
         write(self.memory, {"lost.md": ""})
-        self.assertNotIn("load", self.hook("archive", "--apply")["systemMessage"])
+        self.assertNotIn("load", self.hook("archive", "--apply", self.memory)["systemMessage"])
         self.assertEqual(text_of(self.memory / ARCHIVE), HEADER + "- `lost.md`: (no description)\n")
 
-    def test_what_the_client_drops_is_still_dropped_and_a_huge_index_is_not_imported(self):
-        helper = write(self.work / ".claude/agent-memory/helper", with_notes("<!-- n1.md -->\nn2.md"))
-        write(self.work, {"CLAUDE.md": "@m/MEMORY.md @.claude/agent-memory/helper/MEMORY.md"})
-        self.assertEqual(self.loaded(helper), {"n2.md"})
+    def test_of_auto_memory_an_import_changes_only_words(self):
+        self.settings(self.work, autoMemoryDirectory=str(self.memory))
+        os.environ["CLAUDE_PROJECT_DIR"] = str(self.work)
+        other = self.folder(self.LONG)
+        before = self.audit(self.work)
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md"})
+        after = self.audit(self.work)
+        self.assertEqual((after["counts"], after["counts"]["beyond"]), (before["counts"], 30))
+        self.assertEqual(self.findings(self.work), [("past-cut", INDEX, 201)])
+        self.assertIn(
+            f"30 lines of MEMORY.md load only through the import in {self.work / 'CLAUDE.md'} ",
+            self.message("past-cut", self.work),
+        )
+        for args in [
+            ["check", self.work],
+            ["check", self.work, "--why", "n230"],
+            ["check", "--hook"],
+            ["archive", self.work],
+            ["archive", self.work, self.folder(HEALTHY)],
+            ["archive", "--apply", "--hook"],
+            ["archive", "--apply", "--hook"],
+        ]:
+            told = self.cli(*args).out
+            self.assertIn("only through the import", told)
+            self.assertNotRegex(told, "not load|no longer load")
+        self.assertRegex(self.cli("archive", self.work, other).out, "31 index lines that load only.*\n.*do not load")
+        self.apply(other)
+        self.assertEqual(users_files(self.memory), users_files(other))
+
+    def test_nor_does_it_change_how_a_subagents_index_loads_while_that_is_on(self):
+        helper = write(
+            self.work / ".claude/agent-memory/helper", with_notes("<!-- n1.md -->\n" + filler(200) + "n2.md")
+        )
+        write(self.work, {"CLAUDE.md": "@.claude/agent-memory/helper/MEMORY.md"})
+        self.assertEqual(self.loaded(helper), {"n1.md"})
+        self.settings(self.work, autoMemoryEnabled=False)
+        self.assertEqual((self.loaded(helper), self.audit(helper)["kind"]), ({"n2.md"}, "subagent"))
+
+    def test_a_huge_index_is_not_imported(self):
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md"})
         write(self.memory, {INDEX: "n1.md".ljust(4 * 2**20 + 1, "x")})
         self.assertEqual((self.importer(self.memory), self.loaded(self.memory)), (None, set()))
 
@@ -3623,21 +3687,29 @@ class Imports(FolderCase):
             with mock.patch.dict(os.environ, {name: "1"}):
                 self.assertEqual([code for code, _, _ in self.findings(self.work)], ["stranded", "past-cut"])
 
-    def test_the_projects_switch_holds_wherever_in_it_the_importing_file_is(self):
-        for directory, marks in (".claude", {}), (".claude/memory", {}), ("docs", {".git/HEAD": ""}):
-            project = write(
-                self.home / f"shop{next(self.numbers)}", {f"{directory}/CLAUDE.md": "@m/MEMORY.md", **marks}
-            )
-            memory = write(project / directory / "m", HEALTHY)
-            self.assertEqual(bool(self.importer(memory)), directory != ".claude/memory")
+    def test_the_projects_switch_holds_for_each_of_its_files(self):
+        for file in "CLAUDE.md", ".claude/CLAUDE.md", ".claude/rules/a.md":
+            name = f"shop{next(self.numbers)}"
+            project = write(self.home / name, {file: f"@~/{name}/.claude/rules/.m/MEMORY.md"})
+            memory = write(project / ".claude/rules/.m", HEALTHY)
+            self.assertEqual(self.importer(memory), str(project / file))
             self.settings(project, env={NO_INSTRUCTIONS: "1"})
             self.assertIsNone(self.importer(memory))
 
+    def test_the_users_import_counts_if_one_project_switches_it_on_again(self):
+        write(self.config, {"CLAUDE.md": "@~/work/m/MEMORY.md"})
+        self.settings(self.home, env={NO_INSTRUCTIONS: "1"})
+        self.assertIsNone(self.importer(self.memory))
+        self.settings(self.project("shop")[0], env={NO_INSTRUCTIONS: "0"})
+        self.assertEqual(self.importer(self.memory), str(self.config / "CLAUDE.md"))
+
     def test_show_0_names_no_note_that_imports_it(self):
         write(self.work, {"CLAUDE.md": "@m/secret.md", "m/secret.md": "@MEMORY.md"})
-        for args in [self.memory], [self.work], [self.memory, write(self.home / "shop", {})]:
-            self.assertIn("secret.md", self.cli("check", *args).out)
-            self.assertNotIn("secret", self.cli("check", *args, "--show", 0).out)
+        for settings in {}, {"autoMemoryDirectory": str(self.memory)}:
+            self.settings(self.work, **settings)
+            for args in [self.memory], [self.memory, write(self.home / "shop", {})]:
+                self.assertIn("secret.md", self.cli("check", *args).out)
+                self.assertNotIn("secret", self.cli("check", *args, "--show", 0).out)
 
     def test_a_copy_of_it_to_another_project_is_warned_of(self):
         write(self.work, {"CLAUDE.md": "@m/MEMORY.md"})
@@ -3653,13 +3725,11 @@ class Imports(FolderCase):
         os.environ[NO_INSTRUCTIONS] = "1"
         self.assertEqual(self.found()[old], ["no-project"])
 
-    def test_the_files_of_the_home_and_of_a_directory_that_is_not_the_project_do_not_count(self):
+    def test_the_files_of_the_home_and_of_the_clients_own_directories_do_not_count(self):
         write(self.home, {"CLAUDE.md": "@work/m/MEMORY.md"})
         self.assertIsNone(self.importer(self.memory))
-        shop, default = self.project("shop")
+        _, default = self.project("shop")
         self.assertIsNone(self.importer(write(default, {"CLAUDE.md": "@MEMORY.md"})))
-        self.settings(shop, autoMemoryDirectory=str(write(self.memory, {"CLAUDE.md": "@MEMORY.md"})))
-        self.assertIsNone(self.importer(shop))
 
     def test_a_worktrees_own_files_count(self):
         _, worktree = self.repository()
@@ -3667,13 +3737,12 @@ class Imports(FolderCase):
         self.settings(worktree, autoMemoryDirectory=str(write(worktree / "m", HEALTHY)))
         self.assertEqual(self.importer(worktree), str(worktree / "CLAUDE.md"))
 
-    def test_a_subdirectorys_files_count_for_the_projects_memory_only_if_conversations_start_there(self):
+    def test_a_subdirectorys_files_count_by_every_route(self):
         project = write(self.home / "shop", {".git/HEAD": "", "docs/CLAUDE.md": "@m/MEMORY.md"})
         memory = write(project / "docs/m", HEALTHY)
         self.settings(project, autoMemoryDirectory=str(memory))
-        self.assertIsNone(self.importer(project))
-        self.settings(project / "docs", autoMemoryDirectory=str(memory))
-        self.assertEqual(self.importer(project / "docs"), str(project / "docs/CLAUDE.md"))
+        for argument in project, memory:
+            self.assertEqual(self.importer(argument), str(project / "docs/CLAUDE.md"))
 
     @posix_only
     def test_symlinks_count_by_their_real_paths(self):
@@ -3700,12 +3769,27 @@ class Imports(FolderCase):
         for own_files, code in ({}, 2), (HEALTHY, 0):
             write(self.memory_of(self.work), own_files)
             told = self.process("check")
-            commands = re.findall(r"CLAUDE.md imports an index that this run did not check.*\n(.*)", told.out)
-            self.assertEqual((told.code, list(map(self.shell, commands))), (code, [1, 1]))
+            (command,) = re.findall(r"2 more indexes load through a CLAUDE.md.*\n(.*)", told.out)
+            self.assertEqual((told.code, self.shell(command)), (code, 1))
+            self.assertNotIn("Nothing is wrong", told.out)
             for args in [], ["--all"], ["--hook"], ["--all", "--hook"]:
                 self.cli("archive", "--apply", *args)
             self.assertEqual([contents(self.memory), contents(users)], before)
-        self.assertNotIn("did not check", self.cli("check", self.work, self.memory, users / INDEX, code=1).out)
+        self.assertNotIn("more index", self.cli("check", self.work, self.memory, users / INDEX, code=1).out)
+
+    def test_all_names_those_of_the_user_and_of_each_known_project_with_one_command(self):
+        users = write(self.config / "memory", ONE_BURIED)
+        write(self.config, {"CLAUDE.md": "@memory/MEMORY.md"})
+        self.assertIn("1 more index loads through a CLAUDE.md", self.cli("check", "--all", code=2).out)
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md"})
+        write(self.memory_of(self.work), HEALTHY)
+        told = self.process("check", "--all", "--strict")
+        self.assertEqual(told.code, 0)
+        self.assertRegex(told.out, r"1 note\. None is buried\.\n\n2 more indexes load .*\n.*\n\Z")
+        checked = subprocess.run(told.out.splitlines()[-1] + " --json", shell=True, capture_output=True)
+        both = [str(users), str(self.memory)]
+        self.assertEqual([it["path"] for it in json.loads(checked.stdout)["folders"]], both)
+        self.assertEqual([it["path"] for it in self.report("check", "--all")["warnings"]], both)
 
     @posix_only
     def test_a_pipe_or_a_device_is_not_read(self):
@@ -3747,6 +3831,278 @@ class Imports(FolderCase):
         for before in " ".join(f"@{number}.md" for number in range(1000)), "\n" * 20_000:
             write(self.work, {"CLAUDE.md": before + " @m/MEMORY.md"})
             self.assertIsNone(self.importer(self.memory))
+
+
+class OneAnswer(FolderCase):
+    """How a folder loads does not depend on the way to it. RandomHomes tries the mixtures."""
+
+    def setUp(self):
+        super().setUp()
+        self.vault = write(self.home / "vault/memory", with_notes(entries(230)))
+
+    def assert_hooks_and_all_agree(self, *projects):
+        self.apply("--all")
+        settled = contents(self.vault)
+        self.assertEqual(text_of(self.vault / ARCHIVE).count("- `"), 31)
+        for project in projects:
+            self.hook("archive", "--apply", stdin=json.dumps({"cwd": str(project)}))
+            self.assertEqual(contents(self.vault), settled)
+
+    def test_the_users_folder_that_its_own_directory_imports(self):
+        write(self.vault.parent, {"CLAUDE.md": "@memory/MEMORY.md"})
+        self.settings(self.home, autoMemoryDirectory="~/vault/memory")
+        self.assert_hooks_and_all_agree(write(self.home / "shop", {}), self.vault.parent)
+        self.settings(self.home, autoMemoryDirectory="~/vault/memory", autoMemoryEnabled=False)
+        for argument in self.vault, "--all":
+            self.assertEqual(self.findings(argument), [("stale-archive", ARCHIVE, None)])
+
+    @posix_only
+    def test_two_projects_that_share_a_folder_by_symlink(self):
+        projects = write(self.vault.parent, {"CLAUDE.md": "@memory/MEMORY.md"}), write(self.home / "shop", {})
+        for project in projects:
+            (write(self.memory_of(project).parent, {}) / "memory").symlink_to(self.vault)
+        self.assert_hooks_and_all_agree(*projects)
+
+    @posix_only
+    def test_an_imported_index_that_is_another_folders_too_is_cut(self):
+        write(self.vault.parent, {"CLAUDE.md": "@memory/MEMORY.md"})
+        self.assertEqual(len(self.loaded(self.vault)), 230)
+        (write(self.memory_of(self.home), {}) / INDEX).symlink_to(self.vault / INDEX)
+        self.assertEqual(len(self.loaded(self.vault)), 200)
+
+    @posix_only
+    def test_a_subagents_folder_behind_a_symlink(self):
+        link = write(self.config / "agent-memory", {}) / "helper"
+        link.symlink_to(write(self.vault, {INDEX: "<!-- n1.md -->\n.claude/agent-memory/helper/n2.md"}))
+        for argument in self.vault, link, "--all":
+            self.assertEqual((self.loaded(argument), self.audit(argument)["kind"]), ({"n1.md", "n2.md"}, "subagent"))
+
+    def test_a_moved_folder_that_is_switched_off_is_stranded_by_its_path_too(self):
+        self.settings(self.home, autoMemoryDirectory="~/vault/memory", autoMemoryEnabled=False)
+        self.assertEqual(self.message("stranded", self.vault), self.message("stranded", "--all"))
+
+    def test_a_switch_that_holds_only_in_the_home_strands_no_subagent_of_the_users(self):
+        helper = write(self.config / "agent-memory/helper", HEALTHY)
+        self.settings(self.home, "settings.local.json", autoMemoryEnabled=False)
+        self.assertEqual((self.findings(helper), self.found()), ([], {helper: []}))
+
+    def test_a_folder_that_one_project_has_switched_off_and_another_imports(self):
+        shop = write(self.home / "shop", {})
+        write(self.memory_of(shop).parent, {})
+        self.settings(shop, autoMemoryDirectory=str(self.vault), autoMemoryEnabled=False)
+        write(self.vault.parent, {"CLAUDE.md": "@memory/MEMORY.md"})
+        self.assertEqual((self.found(), self.findings(self.vault)), ({self.vault: []}, []))
+        self.assertEqual(self.findings(shop), [("stranded", INDEX, None)])
+
+    def test_only_a_run_about_one_project_adds_that_it_does_not_load_its_folder(self):
+        project, _ = self.repository()
+        memory = write(self.memory_of(project), {**ONE_BURIED, INDEX: "- [t](gone.md)"})
+        self.settings(project, autoMemoryEnabled=False)  # which a conversation in src/ does not read
+        for args in [memory], ["--all"], [project / "src"], [project, self.folder(HEALTHY)]:
+            self.assertEqual(self.findings(*args), [("dead-link", INDEX, 1)])
+        self.assertIn(f"conversations that start in {project} do not load", self.message("stranded", project))
+        self.assertNotRegex(self.cli("archive", project).out, "(?i)nothing loads")
+        self.assertEqual(list(self.hook("check", stdin=json.dumps({"cwd": str(project)}))), ["systemMessage"])
+        self.assertRegex(self.cli("check", "--all").out, r"check \S*projects\S*memory\S? --strict")
+
+    def test_a_moved_folder_without_an_index_is_told_so_whatever_its_name(self):
+        project, _ = self.repository()
+        write(self.memory_of(project).parent, {})
+        for folder in project / "notes", self.home / "brain":
+            self.settings(project, autoMemoryDirectory=str(write(folder, {"a.md": ""})))
+            for argument in project, folder, folder / INDEX:
+                self.assert_refused("nothing loads its notes. If there is a memory.md", "check", argument)
+
+
+class SourceTrees(FolderCase):
+    TREE = {".git/HEAD": "", INDEX: "# Ours\n", "README.md": "", "node_modules/x/README.md": ""}
+
+    def test_a_project_that_imports_the_index_at_its_top_is_a_project(self):
+        project = write(self.home / "p", {**self.TREE, "CLAUDE.md": "@MEMORY.md"})
+        os.chdir(project)
+        self.assertNotIn("more index", self.cli("check", code=2).out)
+        self.assert_refused("has no memory yet", "archive", project, "--apply")
+        memory = write(self.memory_of(project), HEALTHY)
+        for args in [], [project], ["--all"]:
+            self.assertEqual(self.audit(*args)["path"], str(memory))
+            self.assertIn("Nothing is wrong", self.cli("check", *args, code=0).out)
+
+    def test_only_that_files_path_or_our_archive_makes_it_a_memory_folder(self):
+        project = write(self.home / "p", {**self.TREE, "CLAUDE.md": "@MEMORY.md", ARCHIVE: "theirs"})
+        memory = write(self.memory_of(project), HEALTHY)
+        self.assertEqual(self.audit(project)["path"], str(memory))
+        self.assertEqual(self.shell(self.process("archive", project / INDEX, "--force").out.splitlines()[-1]), 0)
+        self.assertEqual(self.audit(project)["path"], str(project))
+        self.assertIn("1 more index", self.cli("check", "--all").out)
+
+    def test_a_folder_called_memory_stays_one_though_it_imports_its_own_index(self):
+        folder = self.folder({**HEALTHY, "CLAUDE.md": "@MEMORY.md"})
+        self.assertEqual(self.audit(folder)["path"], str(folder))
+
+    def test_a_path_that_looks_like_one_of_the_clients_is_not_taken_for_it(self):
+        web = write(self.home / "projects/acme/web", {".git/HEAD": ""})
+        api = write(self.home / "projects/acme/api", self.TREE)
+        self.assertNotRegex(self.cli("check", api, web).out, "Copy|retire")
+        copy = write(self.home / "projects/acme/memory", HEALTHY)
+        write(self.memory_of(web), HEALTHY)
+        self.assertRegex(self.cli("check", copy, web).out, r"nothing to merge\.\n\Z")
+        self.assertRegex(self.cli("check", copy, api, web).out, r"(?m)^~.projects.acme.memory +1 note")
+
+
+Home = namedtuple("Home", "folders aliases starts")
+
+
+class RandomHomeCase(FolderCase):
+    """Makes homes that are dense in imports, shared folders, links, worktrees and switches."""
+
+    SWITCHES = (
+        {"autoMemoryEnabled": False},
+        {"autoMemoryEnabled": False},
+        {"autoMemoryEnabled": True},
+        {"env": {DISABLE: "1"}},
+        {"env": {DISABLE: "0"}},
+        {"env": {NO_INSTRUCTIONS: "1"}},
+        {"claudeMdExcludes": ["**/CLAUDE.md"]},
+        {"permissions": {"deny": ["Read(**/MEMORY.md)"]}},
+    )
+
+    def random_home(self, seed):
+        rng = random.Random(seed)
+        os.chdir(self.root)
+        shutil.rmtree(self.home)
+        projects, starts = self.random_projects(rng)
+        movable = [self.home / "vault/memory", self.config / "memory", projects[0] / ".claude/memory"]
+        movable.append(projects[1] / "docs/notes")
+        others = [self.config / "agent-memory/helper", projects[0] / ".claude/agent-memory/critic"]
+        others += [self.memory_of(directory) for directory in (*projects, starts[1], self.home / "gone")]
+        folders = movable.copy()
+        aliases = []
+        for path in others:
+            if rng.random() < 0.25 and not WINDOWS:
+                write(path.parent, {})
+                path.symlink_to(rng.choice(folders))
+                aliases.append(path)
+            elif rng.random() < 0.7:
+                folders.append(path)
+        for number, folder in enumerate(folders):
+            self.fill(folder, number, rng.choice([*aliases, folder]))
+        for directory in self.home, *projects, starts[2]:
+            self.random_settings(rng, directory, movable)
+        self.random_imports(rng, [self.home / "vault", *projects], folders)
+        return Home(folders, aliases, starts)
+
+    def random_projects(self, rng):
+        """A repository and two others, and each place where a conversation has started."""
+        first, worktree = self.repository("home/a")
+        second = write(self.home / "b", {})
+        starts = [first, first / "src", worktree, second]
+        if rng.random() < 0.5:
+            _, worktree = self.repository("home/b")
+            starts += [second / "src", worktree]
+        starts.append(write(self.home / "c", {}))
+        for start in starts:
+            write(self.memory_of(start).parent, {"first.jsonl": ""})
+        return [first, second, starts[-1]], starts
+
+    def fill(self, folder, number, some_folder):
+        """The index names one note in its first line and one past the cut, and shows whether a comment loads."""
+        index = f"- first{number}.md\n<!-- noted.md -->\n- {some_folder.as_posix()}/far.md\n- [t](src/file.md)\n"
+        notes = empty_notes(f"first{number}.md", f"last{number}.md", "noted.md", "far.md", "lost.md")
+        write(folder, {INDEX: f"{index}{filler(200)}- last{number}.md\n", **notes})
+
+    def random_settings(self, rng, directory, movable):
+        for name in "settings.json", "settings.local.json":
+            values = {}
+            if rng.random() < 0.3:
+                values["autoMemoryDirectory"] = str(rng.choice(movable))
+            if rng.random() < 0.3:
+                values.update(rng.choice(self.SWITCHES))
+            if values:
+                self.settings(directory, name, **values)
+
+    def random_imports(self, rng, directories, folders):
+        def imports_of(some_folders):
+            return "\n\n".join(f"@~/{(it / INDEX).relative_to(self.home).as_posix()}" for it in some_folders)
+
+        if rng.random() < 0.5:
+            write(self.config, {"CLAUDE.md": imports_of(rng.sample(folders, 2))})
+        for directory in directories:
+            inside = [folder for folder in folders if directory in folder.parents and rng.random() < 0.7]
+            write(directory, {rng.choice(["CLAUDE.md", ".claude/rules/a.md", "AGENTS.md"]): imports_of(inside)})
+
+    def audits(self, *args):
+        return {Path(it["path"]).resolve(): it for it in self.report("check", *args)["folders"]}
+
+    def codes(self, audit):
+        return [finding["code"] for finding in audit["findings"]]
+
+
+class RandomHomes(RandomHomeCase):
+    def setUp(self):
+        super().setUp()
+        self.validate = self.enter(mock.patch.object(memory_reach, "validate", wraps=memory_reach.validate))
+        self.enter(mock.patch.object(memory_reach, "our_command", lambda *words: f"RUN {json.dumps(words)}"))
+
+    def plans(self, route, *args, **options):
+        """The bytes that a route plans, for each folder."""
+        self.validate.reset_mock()
+        route(*args, **options)
+        return {Path(call.args[0].place.path).resolve(): call.args[1] for call in self.validate.call_args_list}
+
+    def assert_agree(self, found, expected):
+        self.assertEqual(found, {folder: expected[folder] for folder in found})
+        self.compared += len(found)
+
+    def test_every_route_gives_one_answer(self):
+        for seed in range(rounds(10, 300)):
+            with self.subTest(seed):
+                self.compared = 0
+                home = self.random_home(seed)
+                audits = self.audits(*home.folders)
+                plans = self.plans(self.cli, "archive", *home.folders)
+                self.assertEqual((len(audits), len(plans)), (len(home.folders),) * 2)
+                self.try_commands(home, audits, plans)
+                self.try_hooks_and_library(home, audits, plans)
+                self.try_printed_commands(audits)
+                self.assertGreater(self.compared, 5 * len(home.folders))
+
+    def try_commands(self, home, audits, plans):
+        counts = {folder: (audit["counts"], audit["index"]) for folder, audit in audits.items()}
+        findings = {folder: audit["findings"] for folder, audit in audits.items()}
+        by_path = [[path] for path in home.folders + home.aliases] + [[home.folders[0] / INDEX], ["--all"]]
+        by_project = [[start] for start in home.starts] + [[]] * len(home.starts)
+        for args, directory in zip(by_path + by_project, itertools.cycle(home.starts)):
+            os.chdir(directory)
+            found = self.audits(*args)
+            self.assert_agree({folder: (it["counts"], it["index"]) for folder, it in found.items()}, counts)
+            self.assert_agree(self.plans(self.cli, "archive", *args), plans)
+            if args in by_path:
+                self.assert_agree({folder: it["findings"] for folder, it in found.items()}, findings)
+
+    def try_hooks_and_library(self, home, audits, plans):
+        for start in home.starts:
+            self.assert_agree(self.plans(self.hook, "archive", stdin=json.dumps({"cwd": str(start)})), plans)
+        places = memory_reach.find_folders(everywhere=True) + memory_reach.find_folders(home.starts[0])
+        for folder in *places, *home.folders:
+            self.assert_agree(self.plans(memory_reach.archive, folder), plans)
+            self.assertEqual(memory_reach.check(folder).counts._asdict(), audits[Path(folder).resolve()]["counts"])
+
+    def try_printed_commands(self, audits):
+        signs = {
+            "an edit": lambda audit: "past-cut" in self.codes(audit) or "dead-link" in self.codes(audit),
+            "Nothing loads": lambda audit: "stranded" in self.codes(audit),
+            "no project on this machine": lambda audit: "no-project" in self.codes(audit),
+            "through a CLAUDE.md": lambda audit: "imported_by" in audit["index"],
+        }
+        told = self.cli("check", "--all").out
+        for advice, commands in re.findall(r'(?m)^(\S.*)\n((?:  RUN \["check".*\n)+)', told):
+            claims = [sign for words, sign in signs.items() if words in advice]
+            for command in commands.splitlines():
+                found = self.audits(*json.loads(command.removeprefix("  RUN "))[1:])
+                self.assertTrue(found, command)
+                for folder, audit in found.items():
+                    self.assertEqual(audit["findings"], audits[folder]["findings"], command)
+                    self.assertTrue(all(claim(audit) for claim in claims), (advice, command))
 
 
 class StrayCase(FolderCase):
@@ -3976,10 +4332,9 @@ class Guesses(StrayCase):
         self.assertEqual(len(self.report("check", old, "a\0b", code=2)["folders"]), 1)
         self.assertEqual(len(self.copies(write(old, {".git/HEAD": ""}), project)), 1)
 
-    def test_a_memory_folder_gets_no_guesses_and_needs_no_survey(self):
+    def test_a_memory_folder_gets_no_guesses(self):
         self.left_behind("code/foo", "code/bar")
-        with mock.patch.object(memory_reach, "survey_machine", side_effect=AssertionError("it surveyed")):
-            self.assertEqual(self.strays(write(self.home / "copy/foo", HEALTHY)), [])
+        self.assertEqual(self.strays(write(self.home / "copy/foo", HEALTHY)), [])
 
     def test_a_run_that_shows_no_steps_works_none_out(self):
         _, worktree = self.repository()
@@ -5347,14 +5702,14 @@ class Library(Case):
 
     def test_every_exported_name_and_field(self):
         fields = {
-            "Archived": "path listed beyond_before after changes details findings as_loaded",
+            "Archived": "path listed beyond_before after changes details findings as_loaded imported_by",
             "Audit": "path project subagent has_index index_size counts notes buried named_past_cut findings "
-            "other_unit unread lines_not_loaded imported_by",
+            "other_unit unread lines_not_loaded imported_by has_cut",
             "Counts": "notes in_index via_file in_archive beyond no_route",
             "Finding": "code file line message private fact spots advice",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
-            "Place": "path project findings discovered named imported_by",
+            "Place": "path project findings discovered named imported_by loader subagent needs_index",
             "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first pushed_plain",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
@@ -5633,7 +5988,7 @@ class MessagesMock(BaseHTTPRequestHandler):
 
 
 @unittest.skipUnless(CLIENT, "set MEMORY_REACH_CLAUDE to the path of a Claude Code binary")
-class RealClient(Case):
+class RealClient(RandomHomeCase):
     BINARY = os.path.abspath(CLIENT or "")
 
     def setUp(self):
@@ -5704,14 +6059,29 @@ class RealClient(Case):
                 project = write(self.home / "work", {**files, "m/MEMORY.md": entries(230)})
                 self.assertEqual("n230.md" in self.prompt(project), bool(importer))
 
-    def test_an_index_that_is_auto_memory_and_imported_loads_as_we_say(self):
-        memory = write(self.project / ".claude/memory", with_notes("---\nn0.md\n---\n<!-- n0.md -->\n" + entries(230)))
-        self.settings(self.project, autoMemoryDirectory=str(memory))
-        other = write(self.root / "other", {})
-        self.settings(other, autoMemoryDirectory=str(memory))
-        write(self.project, {"CLAUDE.md": "@.claude/memory/MEMORY.md"})
-        self.assert_same_folder(self.project, other)
-        self.assertEqual([len(self.loaded(start)) for start in (self.project, other)], [230, 200])
+    def test_an_index_that_is_auto_memory_and_imported_is_cut_in_a_subdirectory_and_a_worktree(self):
+        project, worktree = self.real_repository()
+        memory = write(project / ".claude/memory", with_notes("---\nn0.md\n---\n<!-- n0.md -->\n" + entries(230)))
+        self.settings(project, "settings.local.json", autoMemoryDirectory=str(memory))
+        write(project, {"CLAUDE.md": "@.claude/memory/MEMORY.md"})
+        self.assertIn("n230.md", self.prompt(project))
+        self.assert_same_folder(project / "src", worktree)
+
+    def test_in_random_homes_no_cut_is_hidden_and_no_folder_that_loads_is_stranded_or_left_out(self):
+        for seed in range(rounds(6, 120)):
+            home = self.random_home(seed)
+            audits = self.audits(*home.folders)
+            everything = self.report("check", "--all")
+            told_of = {Path(it["path"]).resolve() for it in everything["folders"] + everything.get("warnings", [])}
+            seen = [self.prompt(start) for start in home.starts]
+            for number, folder in enumerate(home.folders):
+                loads = [prompt for prompt in seen if f"first{number}.md" in prompt]
+                with self.subTest(seed, folder=folder):
+                    if any(f"last{number}.md" not in prompt for prompt in loads):
+                        self.assertIn("past-cut", self.codes(audits[folder]))
+                    if loads:
+                        self.assertNotIn("stranded", self.codes(audits[folder]))
+                        self.assertIn(folder, told_of)
 
     def test_bare_check_picks_the_clients_folder(self):
         project, worktree = self.real_repository()
