@@ -97,7 +97,7 @@ __all__ = [
     "find_folders",
     "main",
 ]
-__version__ = "0.6.0"
+__version__ = "0.7.0"
 
 # ======================================================================================
 # Limits and fixed names
@@ -258,7 +258,6 @@ class Audit(NamedTuple):
     path: str
     project: str | None
     subagent: bool
-    has_index: bool
     index_size: IndexSize
     counts: Counts
     notes: dict[str, Route | None]
@@ -294,7 +293,6 @@ class PlanDetails(NamedTuple):
     leftovers: dict[int, str]  # by number, the index lines that still lead to an archive that was undone
     kept: Sequence[str] = ()  # every line that leaves it and cannot be made again, for a backup that is never pruned
     is_first: bool = False  # there was no archive of ours before
-    pushed_plain: Sequence[str] = ()  # the pushed lines that name no note, which the archive does not make up for
 
 
 class Archived(NamedTuple):
@@ -380,7 +378,6 @@ def audit_folder(folder: Folder) -> Audit:
         path=folder.place.path,
         project=folder.place.project,
         subagent=folder.place.subagent is not None,
-        has_index=folder.index is not None,
         index_size=folder.load.size,
         counts=Counts(
             notes=len(notes),
@@ -490,13 +487,19 @@ class Plan(NamedTuple):
 def choose_plan(folder: Folder, undo: bool) -> Plan:
     """A folder that nobody picked gets its first archive only if buried notes need one."""
     is_unasked = folder.place.discovered and not undo and not is_ours(folder.archive)
-    if folder.index is None or (is_unasked and not folder.reach().beyond):
+    is_needless = (is_unasked and not folder.reach().beyond) or (undo and not has_anything_to_undo(folder))
+    if folder.index is None or is_needless:
         return Plan(folder.index, folder.archive)
     if line := merge_conflict_line(folder.index):
         raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
     if not undo:
         return plan_archive(folder, folder.unit)
     return Plan(IndexText(folder.index).without_pointer, archive_after_undo(folder))
+
+
+def has_anything_to_undo(folder: Folder) -> bool:
+    has_our_line = re.search(OUR_LINE, decode(folder.index or b"")) is not None
+    return has_our_line or archive_after_undo(folder) != folder.archive
 
 
 def plan_archive(folder: Folder, unit: Unit) -> Plan:
@@ -1447,9 +1450,9 @@ def expand_home(path: str) -> str:
 
 
 def usable_path(path: str) -> str:
-    """Refuse text that no path can hold, such as a NUL or half a surrogate pair."""
+    """Refuse text that no path can be: too long, or with a NUL or half a surrogate pair."""
     with suppress(UnicodeError):
-        if path and b"\0" not in os.fsencode(path):
+        if 0 < len(path) <= MAX_PATH and b"\0" not in os.fsencode(path):
             return path
     raise ReachError(f"{path!r:.200} is not a path; give a memory folder")
 
@@ -2255,6 +2258,11 @@ class Line(NamedTuple):
     text: str
     item: str | None = None  # the name that its list item opens with
 
+    @property
+    def is_entry(self) -> bool:
+        """Whether it is one of ours or seems to be, however outdated."""
+        return self.item is not None and self.label != "theirs"
+
 
 class Layout(NamedTuple):
     """What a formatter has made of an archive, if any has."""
@@ -2385,16 +2393,16 @@ def doubt_the_header(lines: list[Line]) -> list[Line]:
 
 def starts_of_their_text(lines: list[Line]) -> dict[int, str | None]:
     """For each line that starts some text of theirs below ours: what it is a remark on, if it is one."""
-    last_of_ours = max((number for number, line in enumerate(lines) if line.label == "ours"), default=0)
+    last_entry = max((number for number, line in enumerate(lines) if line.is_entry), default=0)
     starts: dict[int, str | None] = {}
     ours_above = None
     for number, line in enumerate(lines):
-        if line.item and line.label != "theirs":
+        if line.is_entry:
             ours_above = f"the entry for `{line.item}`"
         elif line.label == "ours":
             ours_above = THE_HEADER
         elif line.label == "theirs" and line.text.strip() and ours_above:
-            is_between_entries = ours_above != THE_HEADER and number < last_of_ours  # and so it was not just appended
+            is_between_entries = ours_above != THE_HEADER and number < last_entry  # and so it was not just appended
             stands_alone = starts_like(line.text, HEADING, FOUND_UNDER)
             starts[number] = None
             if line.text[0].isspace() or (is_between_entries and not stands_alone):
@@ -2594,7 +2602,6 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
         removed=len(removed),
         leftovers={line.line: line.text.rstrip() for line in leftovers},
         kept=[line.text for line in kept],
-        pushed_plain=[line.text.rstrip() for line in folder.naming_no_note(pushed)],
         is_first=is_ours(plan.new_archive) and not is_ours(folder.archive),
     )
 
@@ -2759,6 +2766,10 @@ LINK_PATH = r"""(?ix)
 OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
 MARKS_BEFORE_ENTRY = r"<\w+>|\[[xX]\]|[\d_\u2139]"  # tags, a ticked box, numbers, and an emoji that counts as a letter
 OPENS_ITEM = r"[\s>]*(?:[-*+][ \t]|\d+[.)][ \t]|#+ |<li>)|.*\|"  # a list item, a heading or a table cell
+ANY_BULLET = r"[-+]|=>|[^\0-\x7f\s]"  # an arrow, a dash, an emoji or any other symbol, but for these:
+SENTENCE_MARKS = (
+    r"[\xab\u2018-\u201f\u2026\u2039\u3001\u3002\u3008-\u3011\uff08\uff09\uff0c]"  # quotes, brackets, commas
+)
 ENDS_TEXT = r"[\s>]*(?:#+ |\||<.*>\s*$)|[-=*_>\s]*$"  # a heading, a table row or a tag; a blank line or a rule
 LIKE_ENTRY = r"[*_]*(?:\s*(?:[:\uff1a\u2013\u2014]|$)|\s+- )"  # after a link: nothing, or as in [a](a.md): what it says
 LIKE_SENTENCE = r"[*_]*[,.;)\u3001\u3002\uff0c]"  # as in [a](a.md), oldest first
@@ -2790,12 +2801,16 @@ def opening_link(line: str) -> re.Match[str] | None:
 def entry_lines(lines: Sequence[str]) -> set[int]:
     """The number of each line whose first link is an entry."""
     entries = set()
-    bare_lines = {}  # by number, those that open with a link and no bullet, each by its text after that link
+    bare_lines = {}  # by number, those that open with a link and are no list item, each by its text after that link
     for number, line in enumerate(lines, 1):
         link = opening_link(line)
-        if link and re.match(OPENS_ITEM, line[: link.start()]):
+        if link is None:
+            continue
+        before = line[: link.start()]
+        is_item = re.match(OPENS_ITEM, before)
+        if is_item or re.search(ANY_BULLET, re.sub(SENTENCE_MARKS, "", before)):
             entries.add(number)
-        elif link:
+        if not is_item:
             bare_lines[number] = line[link.end() :]
 
     # A sentence may have been wrapped just before a link. In doubt it was, as the advice for an entry would break it.
@@ -3593,6 +3608,10 @@ def parse_json(text: str) -> list[Any]:
     return values
 
 
+def may_be_a_path(value: str) -> bool:
+    return len(value) <= MAX_PATH and not re.search(CONTROL, value)
+
+
 def shares_local_settings(root: str) -> bool:
     """Whether the root's settings.local.json also holds in its subdirectories and worktrees."""
     if sys.platform == "win32" or same_place(root, os.path.expanduser("~")):
@@ -3621,7 +3640,7 @@ class Settings:
             self.variables[name] = users.get(name, Setting(os.environ.get(name, ""), "the environment"))
         # That file's `env` may move the config. Its other settings then no longer count.
         moved = self.variables["CLAUDE_CONFIG_DIR"]
-        if os.path.isabs(moved.value) and not re.search(CONTROL, moved.value):
+        if os.path.isabs(moved.value) and may_be_a_path(moved.value):
             self.config = os.path.normpath(moved.value)
             self.configs.add(self.config)
         elif moved.value and "CLAUDE_CONFIG_DIR" in users:
@@ -3694,7 +3713,7 @@ class Settings:
         return values
 
     def _folder_meant(self, written: str, file: str) -> str:
-        if not re.search(CONTROL, written):
+        if may_be_a_path(written):
             path = os.path.normpath(expand_home(to_disk(written)))
             first_step = os.path.normpath(written[len("~/") :].lstrip("/")).split(os.sep)[0]
             is_not_below_home = written.startswith("~") and first_step in (".", "..")
@@ -3777,10 +3796,10 @@ INSTRUCTION_FILES = ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.
 IMPORT_DEPTH = 4  # the client follows no fifth import in a row
 MAX_IMPORTS = 1000  # to follow from one directory
 MAX_IMPORTING_LINES = 20_000  # of one file in which to look for them
-IMPORT = r"""(?x)
+IMPORT = rf"""(?x)
     (?<![^ \t\n]) @                                   # As in @docs/a.md, after white space.
     (?= ~/ | [-./0-9A-Za-z] ) (?! // | \S*/_ )        # It starts plainly, names no server and opens no emphasis.
-    ( [^\0\s\#*<\\[\]]*? \.[mM][dD] )
+    ( [^\0\s\#*<\\[\]]{{1,{MAX_PATH}}} ) (?<![.,;:!?)])
     (?: \#\S* | [.,;:!?)]* ) (?![^ \t\n])             # An anchor or punctuation is no part of it.
 """
 MARGIN_MARKS = r"[-+*>\d.) \t]"  # of the lists and quotes that a line stands in
@@ -3802,7 +3821,7 @@ class Import(NamedTuple):
 
 
 def imports_in(text: str) -> list[str]:
-    """The Markdown files that a text imports in its prose, as it spells them."""
+    """The files that a text imports in its prose, as it spells them."""
     lines = with_unix_newlines(text[frontmatter_end(text) :]).split("\n", MAX_IMPORTING_LINES)
     body = "\n".join(lines[:MAX_IMPORTING_LINES])
     if not re.search(IMPORT, body):  # as in most files, and the patterns below are slow to compile
@@ -3823,16 +3842,14 @@ def imports_from(files: Sequence[str], within: str | None) -> list[Import]:
     pending: list[tuple[str, str | None, int]] = [(file, None, 0) for file in reversed(files)]
     while pending and len(seen) < MAX_IMPORTS:
         file, importer, depth = pending.pop()
-        if (key := identity(file)) in seen or (importer and needs_approval(file, within)):
+        key = identity(file)
+        if key in seen or not is_loadable(file) or (importer and needs_approval(file, within)):
             continue
         seen.add(key)
-        text = instructions_in(file)
-        if text is None:
-            continue
         if importer:
             imports.append(Import(file, importer))
-        if depth < IMPORT_DEPTH:
-            pending += [(path, file, depth + 1) for path in reversed(paths_imported_by(file, text))]
+        if depth < IMPORT_DEPTH and is_markdown(file):  # we read no other file, such as an imported .env
+            pending += [(path, file, depth + 1) for path in reversed(paths_imported_by(file))]
     return imports
 
 
@@ -3841,17 +3858,19 @@ def needs_approval(path: str, within: str | None) -> bool:
     return within is not None and not (lies_in(path, within) and lies_in(os.path.realpath(path), within))
 
 
-def instructions_in(file: str) -> str | None:
-    """The text of a regular file that the client would load."""
-    if os.path.isfile(file):
-        with suppress(*FAILURES):
-            data, size = read_start(file, MAX_INDEX)
-            if size <= MAX_INDEX:
-                return data.decode("utf-8-sig", "replace")
-    return None
+def is_loadable(file: str) -> bool:
+    with suppress(OSError):
+        status = os.stat(file)
+        return stat.S_ISREG(status.st_mode) and status.st_size <= MAX_INDEX
+    return False
 
 
-def paths_imported_by(file: str, text: str) -> list[str]:
+def paths_imported_by(file: str) -> list[str]:
+    try:
+        data, _ = read_start(file, MAX_INDEX)
+    except FAILURES:
+        return []
+    text = data.decode("utf-8-sig", "replace")
     directory = os.path.dirname(os.path.realpath(file))
     paths = [expand_home(to_disk(written)) for written in imports_in(text)[:MAX_IMPORTS]]
     return [os.path.normpath(os.path.join(directory, path)) for path in paths]
@@ -3878,9 +3897,13 @@ class Imports:
         self.of_directory = cache(self._of_directory)
 
     @cached_property
+    def users_files(self) -> list[str]:
+        return [self._users_file, *rule_files(self.settings.config)]
+
+    @cached_property
     def of_user(self) -> list[Import]:
         """What the user's own files import, from anywhere."""
-        return imports_from([self._users_file, *rule_files(self.settings.config)], within=None)
+        return imports_from(self.users_files, within=None)
 
     def of_directories(self, start: str) -> Iterator[Import]:
         """What the files of this real path, and of each directory above it, import."""
@@ -4567,15 +4590,24 @@ BULLET_OR_LINK = r"^[-*+] +|\[(?P<text>[^][]*)\]\([^()]*\)"  # of which a sample
 # We cannot know that no container, worktree or synced machine uses a folder. So its notes are copied and never
 # moved, and only the last step, which is the person's to judge, takes the old folder out of use.
 
-Links = dict[str, list[tuple[str, str]]]  # for a directory, each symlink into it, after the memory folder that has it
+
+class Tie(NamedTuple):
+    """A symlink that leads into a directory, or a file that imports something from there."""
+
+    path: str
+    is_import: bool = False
+    holder: str | None = None  # the memory folder that has the link
+
+
+Ties = dict[str, list[Tie]]  # by the directory that they lead into
 
 
 class Retirement(NamedTuple):
-    """The move that would take a folder out of use, and a symlink that this would break."""
+    """The move that would take a folder out of use, and a tie that this would break."""
 
     path: str
     new_path: str
-    linked_from: str | None
+    tie: Tie | None
 
 
 class Handover(NamedTuple):
@@ -4583,6 +4615,7 @@ class Handover(NamedTuple):
 
     stray: Stray
     used_by: str | None  # the project here that loads the old folder, or the file that imports its index
+    synced_as: str | None  # what the old folder is, if something keeps it in sync that a copy would escape
     samples: list[str]  # of what the old folder says, by which to see a wrong pairing
     inventory: Inventory
     missing: list[str]  # the files that the destination lacks,
@@ -4596,7 +4629,7 @@ class Handover(NamedTuple):
         return bool(self.missing or self.differing)
 
 
-def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
+def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
     if lies_in(os.path.realpath(stray.destination), os.path.realpath(stray.path)):
         raise ReachError(f"it cannot be copied to {stray.destination}, which lies inside it; set {MOVED} elsewhere")
     old = Folder(Place(stray.path), "bytes")
@@ -4615,10 +4648,11 @@ def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
     retirement = None
     default = default_path_of(finder, stray.path)
     if default and not missing and not used_by:
-        retirement = retirement_of(default, links)
+        retirement = retirement_of(default, ties)
     return Handover(
         stray=stray,
         used_by=used_by,
+        synced_as=sign_of_sync(finder, stray),
         samples=samples,
         inventory=finder.inventory_of(stray.path),
         missing=missing,
@@ -4627,6 +4661,22 @@ def handover_of(finder: Finder, stray: Stray, links: Links) -> Handover:
         may_fall_short=holds_any(stray.destination, *top_names),
         retirement=retirement,
     )
+
+
+def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
+    """In words. A checkout that holds the destination too, such as a whole ~/.claude, goes on syncing the copy."""
+    real = os.path.realpath(stray.path)
+    checkout = locate_project(real).checkout
+    if holds_any(checkout, ".git") and not lies_in(os.path.realpath(stray.destination), checkout):
+        if checkout == real:
+            return "is a git checkout"
+        return f"lies in the git checkout {checkout}"
+    if is_linked_folder(default_path_of(finder, stray.path) or stray.path):
+        return "is reached by a symlink"
+    links = filter(os.path.islink, (path_of(real, name) for name in finder.inventory_of(stray.path).files))
+    if any(not lies_in(os.path.realpath(link), real) for link in links):
+        return "has symlinks to files elsewhere"
+    return None
 
 
 def samples_of(folder: Folder) -> list[str]:
@@ -4640,7 +4690,7 @@ def samples_of(folder: Folder) -> list[str]:
     return [sample for sample in dict.fromkeys(samples) if sample != NO_DESCRIPTION][:MOST_SAMPLES]
 
 
-def retirement_of(folder: str, links: Links) -> Retirement:
+def retirement_of(folder: str, ties: Ties) -> Retirement:
     parent = os.path.dirname(folder)
     retired = os.path.join(parent, RETIRED)
     name = "memory"
@@ -4648,35 +4698,54 @@ def retirement_of(folder: str, links: Links) -> Retirement:
     while holds_any(retired, name):
         number += 1
         name = f"memory-{number}"
-    into_it = links.get(os.path.realpath(folder), [])
-    from_outside = (link for holder, link in into_it if not same_place(os.path.dirname(holder), parent))
+    into_it = ties.get(os.path.realpath(folder), [])
+    from_outside = (tie for tie in into_it if not (tie.holder and same_place(os.path.dirname(tie.holder), parent)))
     return Retirement(folder, os.path.join(retired, name), next(from_outside, None))
 
 
-def links_in_memory(finder: Finder, destinations: Iterable[str]) -> Links:
-    """Each memory folder, and each file in one, that is a symlink, under every directory that it leads into."""
-    folders = {*destinations, *finder.default_folders, *map(os.fspath, all_places(finder))}
+def ties_on_machine(finder: Finder, strays: Sequence[Stray]) -> Ties:
+    """Each link and each import that we know of, under every directory that it leads into."""
+    ties: Ties = defaultdict(list)
+    for tie, path in [*links_in_memory(finder, strays), *ties_of_instructions(finder, strays)]:
+        for directory in {above for target in targets_of(path) for above in upwards(target)}:
+            ties[directory].append(tie)
+    return ties
+
+
+def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Tie, str]]:
+    """Each memory folder, and each file in one, that is a symlink."""
+    folders = {*finder.default_folders, *map(os.fspath, all_places(finder)), *(stray.destination for stray in strays)}
     for profile in other_profiles(finder.settings):
         folders.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
-    links: Links = defaultdict(list)
     for folder in sorted(folders):
         paths = [folder]
         for directory, subdirectories, files in os.walk(folder):
             paths += [os.path.join(directory, name) for name in subdirectories + files]
         for link in filter(os.path.islink, paths):
-            for directory in {above for target in targets_of(link) for above in upwards(target)}:
-                links[directory].append((folder, link))
-    return links
+            yield Tie(link, holder=folder), link
 
 
-def targets_of(link: str) -> Iterator[str]:
-    """Each path to which a chain of symlinks leads, as it may pass through a folder and end outside."""
+def ties_of_instructions(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Tie, str]]:
+    """Each CLAUDE.md that is a symlink, and all that one imports. Here an import that needs approval counts too."""
+    projects = [*finder.survey().projects, *filter(None, (stray.project for stray in strays))]
+    starts = [start for project in projects for start in finder.project_of(project)]
+    directories = dict.fromkeys(above for start in starts for above in upwards(start))
+    for files in finder.imports.users_files, *map(finder.imports.files_of, directories):
+        for link in filter(os.path.islink, files):
+            yield Tie(link), link
+        for found in imports_from(files, within=None):
+            yield Tie(found.importer, is_import=True), found.path
+
+
+def targets_of(path: str) -> Iterator[str]:
+    """Where a path lies, and each place to which a chain of symlinks leads from there. It may pass through a folder."""
     for _ in range(MAX_LINKS):
-        directory, name = os.path.split(os.path.join(os.path.dirname(link), os.readlink(link)))
-        link = os.path.normpath(os.path.join(os.path.realpath(directory), name))
-        yield link
-        if not os.path.islink(link):
+        directory, name = os.path.split(path)
+        path = os.path.normpath(os.path.join(os.path.realpath(directory), name))
+        yield path
+        if not os.path.islink(path):
             break
+        path = os.path.join(os.path.dirname(path), os.readlink(path))
 
 
 # ======================================================================================
@@ -4807,7 +4876,17 @@ def meaning_of(finder: Finder, path: str) -> Meaning:
         return meaning_of_folder(finder, os.path.dirname(path))._replace(path=path, kind="index")
     if holds_any(path, INDEX):
         return meaning_with_index(finder, path)
+    if not os.path.exists(path) and (left_behind := folder_named_after(finder, path)):
+        return meaning_of_folder(finder, left_behind)._replace(path=path)
     return meaning_without_index(finder, path)
+
+
+def folder_named_after(finder: Finder, directory: str) -> str | None:
+    """The memory of a project whose directory is gone. If that has been retired since, reading it will say so."""
+    forms = unicode_forms(os.path.realpath(directory)) + unicode_forms(directory)
+    slugs = {comparable(folder_name_of(form)) for form in forms}
+    folders = [folder for folder, slug in finder.default_folders.items() if slug in slugs]
+    return next(filter(holds_memory, folders), None) or next(filter(was_retired, folders), None)
 
 
 def meaning_with_index(finder: Finder, path: str) -> Meaning:
@@ -5435,35 +5514,56 @@ class Screen:
     def line(self, text: str = "", colour: Colour | None = None) -> None:
         self.phrases(Phrase(text, colour))
 
-    def long_name(self, text: str) -> None:
+    def long_line(self, text: str, colour: Colour | None = None, indent: str = "") -> None:
         """Print all of it, in as many lines as it takes."""
-        while text:
-            start = self.start_of(text, self.width)
-            self.line(start)
-            text = text.removeprefix(start)
+        start = self.start_of(text, self.width)
+        self.line(start, colour)
+        while text := text.removeprefix(start):
+            start = self.start_of(text, self.width - len(indent))
+            self.line(indent + start, colour)
 
     def prose(self, text: str, colour: Colour | None = None, *, lead: str = "") -> None:
         """Print sentences after a lead, such as an indent. A terminal gets them wrapped, and ~ for the home."""
-        lines = [lead + text]
-        if self.is_terminal:
-            from textwrap import TextWrapper
-
-            home = os.path.expanduser("~")
-            short = re.sub(rf"(?<!\S){re.escape(home)}(?=[/\\])", "~", text)
-            indent = " " * min(self.columns(lead), self.width // 2)
-            wrapper = TextWrapper(self.width, lead, indent, break_long_words=False, break_on_hyphens=False)
-            # It counts characters, so each wide one is lent a second, which no text that is showable holds.
-            padded = "".join(character.ljust(width_of(character), "\0") for character in self.showable(short))
-            lines = [line.replace("\0", "") for line in wrapper.wrap(padded)]
-        for line in lines:
+        for line in self._wrapped(text, lead):
             self.line(line, colour)
+
+    def quoting_prose(self, text: str, colour: Colour | None = None, *, lead: str = "") -> None:
+        """Prose with the user's text in it, which in some scripts has no space to wrap at."""
+        for line in self._wrapped(text, lead):
+            self.long_line(line, colour, indent=lead)
+
+    def _wrapped(self, text: str, lead: str) -> list[str]:
+        """No word is broken. One that is too long, such as a path, gets a line to itself."""
+        if not self.is_terminal:
+            return [lead + text]
+        from textwrap import TextWrapper
+
+        def padded(text: str) -> str:
+            """The wrapper counts characters, so each wide one is lent a second, which no showable text holds."""
+            return "".join(character.ljust(width_of(character), "\0") for character in self.showable(text))
+
+        home = os.path.expanduser("~")
+        short = re.sub(rf"(?<!\S){re.escape(home)}(?=[/\\])", "~", text)
+        indent = " " * min(self.columns(lead), self.width // 2)
+        lines = []
+        if lead.strip() and self.columns(lead + short.partition(" ")[0]) > self.width:
+            lines.append(lead.rstrip())
+            lead = indent = 2 * GAP
+        wrapper = TextWrapper(self.width, padded(lead), indent, break_long_words=False, break_on_hyphens=False)
+        return lines + [line.replace("\0", "") for line in wrapper.wrap(padded(short))]
+
+    def heading(self, path: str) -> None:
+        """The path of a folder or a listing, above its report."""
+        if self.is_terminal:
+            path = with_tilde(path)
+        self.line(path, "bold")
 
     def names(self, title: str, names: Sequence[str]) -> None:
         """Print a list, capped by --show."""
         if names:
             self.line(f"  {title}: {len(names)}")
         for name in self.capped(names):
-            self.line(f"    {name}")
+            self.prose(name, lead="    ")
 
     def capped(self, names: Sequence[str]) -> Sequence[str]:
         if len(names) <= self.show:
@@ -5504,7 +5604,7 @@ def print_rows(out: Screen, rows: Sequence[Row]) -> None:
     for row in rows:
         name = row.name
         if out.columns(name) > name_width:
-            out.long_name(name)
+            out.long_line(name)
             name = ""
         padding = " " * (name_width - out.columns(name) + figure_width - len(row.figure.text))
         first, *others = wrapped(row.phrases, out.width - indent)
@@ -5712,13 +5812,8 @@ def merge_request(options: Options, stray: Stray, argument: str) -> str:
 
 
 BAR_WIDTH = 30
-CHART_ROWS = {
-    "step 1": "named in the index",
-    "step 2": "via a note or the archive",
-    "step 3": "buried",
-    "step 4+": "buried",
-    "no route": "buried",
-}
+BESIDE_BAR = 48  # columns for the rest of its row
+WORD_BY_UNIT: dict[Unit, str] = {"bytes": "byte", "chars": "character"}
 NO_ROUTE_BY_FATE: dict[Fate, str] = {
     "comment": "in a comment, which does not load",
     "frontmatter": "in frontmatter, which does not load",
@@ -5737,16 +5832,17 @@ def percentage(part: int, whole: int) -> int:
     return min(max(rounded, 1), 99)
 
 
-def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
-    """People grep for these three lines, so in a pipe their wording is fixed, even for one line."""
+def wants_fixed_lines(out: Screen, options: Options) -> bool:
+    return not out.is_terminal or options.is_show_given
+
+
+def print_fixed_lines(out: Screen, audit: Audit, unit: Unit) -> None:
+    """People grep for the three lines under the path, so their wording never changes, even for "1 lines"."""
     index = audit.index_size
     counts = audit.counts
-    lines = f"{index.lines} lines"
-    if index.lines == 1 and out.is_terminal:
-        lines = "1 line"
     out.line(audit.path, "bold")
     out.line(
-        f"  {INDEX} (as measured): {lines}, {index.size_in(unit):,} {unit}; "
+        f"  {INDEX} (as measured): {index.lines} lines, {index.size_in(unit):,} {unit}; "
         f"{index.lines_past_cut} line(s) past the load cut ({MAX_LINES} lines / {MAX_SIZE:,} {unit})"
     )
     out.line(
@@ -5760,36 +5856,63 @@ def print_summary(out: Screen, audit: Audit, unit: Unit) -> None:
     out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
     if audit.imported_by:
         out.prose(import_text(out, audit, audit.imported_by), lead="  ")
-    if audit.other_unit:
-        out.prose(other_unit_text(audit.other_unit, unit), lead="  ")
+
+
+def print_plain_lines(out: Screen, audit: Audit, unit: Unit) -> None:
+    """The path, and the index beside its limits."""
+    index = audit.index_size
+    out.heading(audit.path)
+    text = f"{INDEX} has {counted(index.lines, 'line')} and {counted(index.size_in(unit), WORD_BY_UNIT[unit])}."
+    if audit.has_cut:
+        text += f" The limits are {MAX_LINES} and {MAX_SIZE:,}."
+    if index.lines:  # or else there may be no such file
+        out.prose(text, lead="  ")
+    if audit.imported_by:
+        out.prose(import_text(out, audit, audit.imported_by), lead="  ")
+
+
+def print_summary(out: Screen, options: Options, audit: Audit) -> None:
+    if wants_fixed_lines(out, options):
+        print_fixed_lines(out, audit, options.unit)
+    else:
+        print_plain_lines(out, audit, options.unit)
 
 
 def import_text(out: Screen, audit: Audit, importer: str) -> str:
     shown = out.file_or_note(audit.path, importer)
     if audit.has_cut:
-        return f"{shown} imports it, but it is auto memory too, so the limits hold."
+        return f"{shown} imports it, but as auto memory it is still cut."
     return f"{shown} imports it, so it has no cut."
 
 
-def other_unit_text(other: Reach, unit: Unit) -> str:
-    figures = f"{counted(other.lines_past_cut, 'line is', 'lines are')} cut and {counted(other.beyond, 'note')} buried"
-    if unit == "bytes":
-        return f"These figures count bytes, but Claude Code counts characters (--unit chars), by which {figures}."
-    return f"These figures count characters, as Claude Code does; by the default (--unit bytes), {figures}."
+def print_other_unit(out: Screen, audit: Audit, unit: Unit) -> None:
+    """Where the two units cut in different places. Only `past-cut` counts the lines that do not load."""
+    if audit.other_unit is None:
+        return
+    counter = "Claude Code counts characters (--unit chars)"
+    if unit == "chars":
+        counter = "The default is to count bytes (--unit bytes)"
+    figure = f"by which {counted(audit.other_unit.beyond, 'is', 'are')} buried"
+    if audit.other_unit.beyond == audit.counts.beyond:
+        figure = f"of which it has {audit.index_size.size_in(OTHER_UNIT[unit]):,}"
+    out.prose(f"{counter}, {figure}.", lead="  ")
 
 
-def print_chart(out: Screen, audit: Audit) -> None:
+def print_chart(out: Screen, counts: Counts) -> None:
     from math import ceil
 
-    by_step = Counter(min(route.steps, 4) for route in audit.notes.values() if route)
-    counts = [by_step[1], by_step[2], by_step[3], by_step[4], audit.counts.no_route]
+    share = f"{percentage(counts.beyond, counts.notes)}% of {counted(counts.notes, 'note')}"
+    rows: list[tuple[str, int, str, Colour | None]] = [
+        ("step 1", counts.in_index, "named in the part that loads", None),
+        ("step 2", counts.via_file + counts.in_archive, "via a note or the archive", None),
+        ("buried", counts.beyond, share, "red"),
+    ]
+    digits = len(f"{counts.notes:,}")
+    bar_width = min(BAR_WIDTH, out.width - BESIDE_BAR)
     out.line()
-    for (label, meaning), count in zip(CHART_ROWS.items(), counts):
-        length = ceil(BAR_WIDTH * count / audit.counts.notes)
-        row = f"  {label:<12}{'#' * length:.<{BAR_WIDTH}} {count:>6}"
-        if count:
-            row += GAP + meaning
-        out.line(out.clipped(row))
+    for label, count, meaning, colour in rows:
+        bar = "#" * ceil(bar_width * count / counts.notes)
+        out.line(out.clipped(f"  {label}  {bar.ljust(bar_width, '.')}  {count:>{digits},}  {meaning}"), colour)
 
 
 def print_buried(out: Screen, audit: Audit) -> None:
@@ -5877,17 +6000,20 @@ def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
             out.names("siblings lost", [f"{name} ({count})" for name, count in match.siblings.items()])
 
 
-def print_in_full(out: Screen, audit: Audit, unit: Unit) -> None:
-    print_summary(out, audit, unit)
+def print_in_full(out: Screen, options: Options, audit: Audit) -> None:
+    print_summary(out, options, audit)
     if audit.buried:
-        print_chart(out, audit)
+        print_chart(out, audit.counts)
+    print_other_unit(out, audit, options.unit)
+    if audit.buried:
         print_buried(out, audit)
     print_findings(out, audit.findings)
 
 
 def print_in_short(out: Screen, audit: Audit, unit: Unit) -> None:
     """For one folder among several, with no advice."""
-    print_summary(out, audit, unit)
+    print_fixed_lines(out, audit, unit)
+    print_other_unit(out, audit, unit)
     if audit.buried and out.show:
         out.prose(", ".join(out.capped(audit.buried)), lead="  buried: ")
     for group in finding_groups(audit.findings):
@@ -6070,14 +6196,33 @@ def print_handovers(out: Screen, options: Options, run: Run) -> None:
             out.prose(f"Nothing loads the notes in {handover.stray.path}.", "red")
         if handover.is_open:
             print_whose_notes(out, handover)
+            print_way_to_keep_sync(out, handover, "To copy the notes all the same:")
             for number, step in enumerate(open_steps(out, options, run, handover), 1):
                 out.step(*step, lead=f"{number}. ")
         else:
+            print_way_to_keep_sync(out, handover, "If you do without the sync:")
             print_last_step(out, handover)
         if handover is not run.handovers[-1]:
             out.line()
-    if any(handover.is_open for handover in run.handovers):
+    if any(handover.is_open and not handover.synced_as for handover in run.handovers):
         out.prose(SHARING_ADVICE)
+
+
+def print_way_to_keep_sync(out: Screen, handover: Handover, otherwise: str) -> None:
+    """A copy would end the sync and nobody would notice, so sharing comes first."""
+    if not handover.synced_as:
+        return
+    import json
+
+    real = from_disk(os.path.realpath(handover.stray.path))
+    advice = (
+        f"The old folder {handover.synced_as}, and a copy of it is not synced. To keep the sync, share the folder "
+        "instead. Merge this into the project's .claude/settings.local.json, and run `check` in the project:"
+    )
+    out.prose(advice, "yellow")
+    out.line("  " + json.dumps({MOVED: real}, ensure_ascii=out.showable(real) != real))
+    out.line()
+    out.prose(otherwise)
 
 
 def print_last_step(out: Screen, handover: Handover) -> None:
@@ -6151,12 +6296,16 @@ def merge_advice(out: Screen, handover: Handover) -> str:
 
 
 def retire_step(out: Screen, retirement: Retirement, advice: str) -> Step:
-    link = retirement.linked_from
-    if link is None:
+    tie = retirement.tie
+    if tie is None:
         return advice, move_command(retirement.path, retirement.new_path)
+    shown = tie.path
     if not out.show:
-        link = f"something in {os.path.dirname(link)}"
-    return (f"Do not retire the old folder yet: {link} links into it. Point that at a copy, and check again.",)
+        shown = f"something in {os.path.dirname(tie.path)}"
+    fact = f"{shown} links into it"
+    if tie.is_import:
+        fact = f"{shown} imports a file in it"
+    return (f"Do not retire the old folder yet: {fact}. Point that at a copy, and check again.",)
 
 
 # ======================================================================================
@@ -6255,13 +6404,13 @@ def print_profiles(out: Screen, options: Options, run: Run) -> None:
 
 def print_each_report(out: Screen, options: Options, run: Run, has_rows: bool) -> None:
     """With rows, a terminal gets nothing more of a folder, unless more was asked for."""
-    is_detail_wanted = not out.is_terminal or options.is_show_given or options.prefix
+    is_detail_wanted = wants_fixed_lines(out, options) or options.prefix
     for report in run.reports:
         if listing := report.listing:
-            out.line(listing.path, "bold")
+            out.heading(listing.path)
             out.line(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
         elif report.audit and not has_rows:
-            print_in_full(out, report.audit, options.unit)
+            print_in_full(out, options, report.audit)
         elif report.audit and is_detail_wanted:
             print_in_short(out, report.audit, options.unit)
         else:
@@ -6276,7 +6425,8 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
     if options.why:
         for report in run.reports:
             if report.audit and report.why:
-                print_summary(out, report.audit, options.unit)
+                print_summary(out, options, report.audit)
+                print_other_unit(out, report.audit, options.unit)
                 print_why(out, report.why, report.audit.imported_by)
         return
 
@@ -6312,8 +6462,20 @@ def print_verdict(out: Screen, options: Options, run: Run) -> None:
         out.prose(totals_text(options, run))
         if not is_all_well(options, run):
             out.line()
-    elif is_all_well(options, run):
-        out.line("Nothing is wrong in this folder.", "green")
+        return
+    (audit,) = run.audits
+    if is_all_well(options, run):
+        out.prose(f"{in_reach_text(audit.counts.notes)} Nothing is wrong in this folder.", "green")
+    elif not (audit.buried or audit.unread or is_stranded(audit.findings)):
+        out.prose(in_reach_text(audit.counts.notes))
+
+
+def in_reach_text(notes: int) -> str:
+    if notes == 0:
+        return "There are no notes."
+    if notes == 1:
+        return "The one note is in reach."
+    return f"All {notes:,} notes are in reach."
 
 
 # ======================================================================================
@@ -6323,6 +6485,13 @@ def print_verdict(out: Screen, options: Options, run: Run) -> None:
 
 COLOUR_BY_STATE: dict[State, Colour] = {"confirmed": "green", "failed": "red"}
 MAX_QUOTE = 500  # characters of an index line that has stopped loading
+
+
+def quote_of(line: str) -> str:
+    """An index line or, marked as such, its start. What is left out may turn its meaning round."""
+    if len(line) <= MAX_QUOTE:
+        return line
+    return f"{line[:MAX_QUOTE]} [{ELLIPSIS} only its start; the rest is in {INDEX}]"
 
 
 def has_work(archived: Archived) -> bool:
@@ -6371,32 +6540,43 @@ def remarks_on_index(out: Screen, archived: Archived, is_done: bool) -> Iterator
     details = archived.details
     fate = fate_of_pushed(archived, is_done)
     for number, text in list(details.pushed.items())[: out.show]:
-        yield f"{INDEX}:{number} {fate}, to make room: {text:.{MAX_QUOTE}}"
+        yield f"{INDEX}:{number} {fate}, to make room: {quote_of(text)}"
     if len(details.pushed) > out.show:
         yield f"index lines pushed out to make room: {len(details.pushed) - out.show} more (--show N)"
     for number in details.leftovers:
         yield f"{INDEX}:{number} still leads to the archive; it is your line, so delete it"
 
 
+def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
+    """A terminal has the folder's path just above, so there a file goes by its name in that."""
+
+    def shown(path: str) -> str:
+        if out.is_terminal:
+            return path.removeprefix(os.path.join(folder, ""))
+        return path
+
+    action = f"{outcome.action} "
+    if outcome.state == "unchanged":
+        action = ""
+    state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
+    out.phrases(Phrase("  "), state, Phrase(f": {action}{shown(outcome.file)}"))
+    if outcome.action and os.path.islink(outcome.file):
+        out.prose(f"which is a link to {os.path.realpath(outcome.file)}", "yellow", lead="    ")
+    if outcome.backup:
+        out.line(f"    backup: {shown(outcome.backup)}")
+
+
 def print_archived(out: Screen, archived: Archived, is_done: bool) -> None:
-    out.line(archived.path, "bold")
+    out.heading(archived.path)
     if not has_work(archived):
-        out.line(f"  nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried")
+        out.prose(f"nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried", lead="  ")
     else:
         for outcome in archived.changes:
-            action = f"{outcome.action} "
-            if outcome.state == "unchanged":
-                action = ""
-            state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
-            out.phrases(Phrase("  "), state, Phrase(f": {action}{outcome.file}"))
-            if outcome.action and os.path.islink(outcome.file):
-                out.line(f"    which is a link to {os.path.realpath(outcome.file)}", "yellow")
-            if outcome.backup:
-                out.line(f"    backup: {outcome.backup}")
+            print_outcome(out, archived.path, outcome)
         if archived.after:
             print_plan(out, archived)
     for remark in remarks_on(out, archived, is_done):
-        out.prose(remark, "yellow", lead="  ")
+        out.quoting_prose(remark, "yellow", lead="  ")
     for finding in archived.findings:
         if finding.code == "stranded":
             out.prose(f"{heading_of([finding])}. No archive mends that; `check` says what does.", "red", lead="  ")
@@ -6481,7 +6661,9 @@ def print_lines_still_lost(out: Screen, run: Run, finished: Sequence[Archived]) 
     for first, *others in group_by(lambda archived: fate_past_cut(archived.imported_by), too_long).values():
         number = sum(lost[archived.path] for archived in (first, *others))
         lines = f"{counted(number, 'index line')} that {fate_past_cut(first.imported_by, number)}"
-        if others:
+        if len(run.reports) == 1:
+            out.prose(f"That leaves {lines}; `check` says more.", "red")
+        elif others:
             out.prose(f"That leaves {1 + len(others)} folders with {lines}; `check` them.", "red")
         else:
             out.prose(f"That leaves {row_name(run, first.path)} with {lines}; `check` it.", "red")
@@ -6650,7 +6832,7 @@ def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[N
     if did_change(archived, ARCHIVE) and archived.details.removed:
         yield News(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
     if did_change(archived, INDEX) and archived.details.pushed and options.show:
-        lines = ", ".join(f'"{line:.{MAX_QUOTE}}"' for line in archived.details.pushed.values())
+        lines = ", ".join(f'"{quote_of(line)}"' for line in archived.details.pushed.values())
         fate = fate_of_pushed(archived, is_done=True)
         fact = f"To make room in {INDEX} for the link to the archive, this {fate}: {lines}."
         for_agent = ""
@@ -6782,7 +6964,7 @@ examples:
   memory-reach check                    this project's memory
   memory-reach check --all              every folder on this machine
   memory-reach check --why old_note.md  a note's route, or why it has none
-  memory-reach check OLD_FOLDER .       how to copy old notes to this project
+  memory-reach check OLD NEW            how to bring notes over after a rename
   memory-reach check --json > base.json, and later: check --baseline base.json
   memory-reach archive                  preview the fix for this project
   memory-reach archive --all --apply    fix every folder that needs it
@@ -7157,17 +7339,17 @@ def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray
     audits = [report.audit for report in reports if report.audit]
     is_one_orphan = len(audits) == 1 and NO_PROJECT in audits[0].findings and not strays
     if is_one_orphan and (default := default_path_of(finder, audits[0].path)):
-        return Steps(retirement=retirement_of(default, links_in_memory(finder, ())))
+        return Steps(retirement=retirement_of(default, ties_on_machine(finder, ())))
     sure = [stray for stray in strays if not stray.guessed_from and not dangling_link(stray.path)]
     if not sure:
         return Steps()
 
-    links = links_in_memory(finder, [stray.destination for stray in sure])
+    ties = ties_on_machine(finder, sure)
     handovers = []
     failures = []
     for stray in sure:
         try:
-            handovers.append(handover_of(finder, stray, links))
+            handovers.append(handover_of(finder, stray, ties))
         except FAILURES as failure:
             failures.append(failure_report(stray.path, failure))
     return Steps(handovers, failures=failures)

@@ -5,7 +5,7 @@ MEMORY_REACH_CLAUDE=BINARY    also check the rules against that Claude Code bina
 
 The sections, each under a banner, and their classes:
 
-    Fixtures     Case, which all build on, and the texts that users have stored
+    Fixtures     Case, which all build on, Retries, and the texts that users have stored
     Reading      LoadCut, WideScripts, Pointers, Prefilter, Findings, RealFiles, Limits
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
@@ -107,6 +107,7 @@ HEALTHY = {INDEX: "- [a](a.md)\n", "a.md": "first\n"}
 
 Run = namedtuple("Run", "code out err")
 WINDOWS = sys.platform == "win32"
+WINDOWS_INTERNAL_ERROR = 1359
 posix_only = unittest.skipIf(WINDOWS, "needs POSIX symlinks, modes or terminals")
 windows_only = unittest.skipUnless(WINDOWS, "needs Windows")
 linux_only = unittest.skipUnless(sys.platform == "linux", "needs Linux")
@@ -201,8 +202,34 @@ def unlistable(name):
     return mock.patch("os.scandir", scandir)
 
 
+def with_retries(create_process):
+    """Now and then Wine fails to start a process, before any of our code has run."""
+
+    def create(*args):
+        for _ in range(3):
+            try:
+                return create_process(*args)
+            except OSError as error:
+                if getattr(error, "winerror", None) != WINDOWS_INTERNAL_ERROR:
+                    raise
+        return create_process(*args)
+
+    return create
+
+
+class Retries(unittest.TestCase):
+    def test_only_an_internal_error_is_tried_again_and_not_for_ever(self):
+        internal = OSError()
+        internal.winerror = WINDOWS_INTERNAL_ERROR
+        self.assertEqual(with_retries(mock.Mock(side_effect=[internal, internal, "started"]))(), "started")
+        for failures in [FileNotFoundError()], [internal] * 4:
+            self.assertRaises(OSError, with_retries(mock.Mock(side_effect=[*failures, "started"])))
+
+
 class Case(unittest.TestCase):
     def setUp(self):
+        if WINDOWS:
+            self.enter(mock.patch("_winapi.CreateProcess", with_retries(subprocess._winapi.CreateProcess)))
         self.root = Path(self.enter(tempfile.TemporaryDirectory())).resolve()
         self.home = write(self.root / "home", {})
         self.config = self.home / ".claude"
@@ -430,9 +457,9 @@ class LoadCut(Case):
     def test_the_report_says_when_the_units_disagree(self):
         folder = self.folder(with_notes(entries(50, 249, "語")))
         self.assertRegex(
-            self.cli("check", folder, code=1).out, "counts characters .--unit chars.* 0 lines .* 0 notes buried"
+            self.cli("check", folder, code=1).out, "counts characters .--unit chars., by which 0 are buried"
         )
-        self.assertRegex(self.cli("check", folder, "--unit", "chars", code=0).out, "--unit bytes.* 16 notes buried")
+        self.assertRegex(self.cli("check", folder, "--unit", "chars", code=0).out, "--unit bytes.* 16 are buried")
         self.assertNotIn("--unit", self.cli("check", self.folder(HEALTHY)).out)
         self.assertRegex(self.cli("check", folder, self.folder(HEALTHY)).out, r" 50 notes  16 buried\n")
 
@@ -931,6 +958,8 @@ class Findings(Case):
             "1. They have moved.\n[The log](a.md) has them.",
             "See the\n[plan](b.md) and the\n([log](a.md)) for more",
             "[b](b.md): see the\n[log](a.md) for more",
+            "See the\n“[log](a.md)” for more",
+            "詳しくは\n「[log](a.md)」を参照",
             "[b](b.md) and the\n[log](a.md), oldest first",
             "[b](b.md) has more, and so has the\n[log](a.md) of last year.",
             "[b](b.md): details are in the\n[log](a.md) (oldest first).",
@@ -943,11 +972,13 @@ class Findings(Case):
             ("Notes:\n[[a]]\n[[a]]", [3]),
             ("- [a](a.md)\n\nRules:\n[a](a.md): alone", [4]),
             ("**Rules**\n🔥 [a](a.md): one\n🔥 [a](a.md): two", [3]),
+            ("Rules\n⭐ [a](a.md): one\n[a](a.md): two", [3]),
+            *((f"Rules\n{mark} [a](a.md) one\n{mark}[a](a.md) two", [3]) for mark in [*"•▪·・–→»🔥", "1️⃣", "->"]),
             ("# T\n[a](a.md) one\n\n> [a](a.md) two\n>\n> [a](a.md) three\n---\n[a](a.md)", [4, 6, 8]),
             ("Some of the\n- [a](a.md), one\n  1. [a](a.md), two\n> - [a](a.md)", [3, 4]),
         ]
         self.assert_lines("duplicate-entry", empty_notes("a.md", "b.md"), table)
-        self.assert_lines("dead-link", {}, [("See the\n[[elsewhere]] for more", [])])
+        self.assert_lines("dead-link", {}, [("See the\n[[elsewhere]] for more", []), ("Rules\n• [[gone]] one", [2])])
 
     def test_merge_conflicts(self):
         table = [
@@ -1482,6 +1513,8 @@ class OthersLines(Case):
             (f"{a}\tone\n\n\ttwo\n{b}  > three\n", f"{under('a.md')}\tone\n\n\ttwo\n{under('b.md')}  > three\n"),
             (f"{a}{b}\n  loose\n", under("b.md") + "  loose\n"),
             (f"{a}obsolete\n{b}appended\n", under("a.md") + "obsolete\n\nappended\n"),
+            (f"{a}obsolete\n- `b.md`: as it was\n", under("a.md") + "obsolete\n"),
+            (f"{a}obsolete\n- `gone.md`: old\nappended\n", under("a.md") + "obsolete\n\nappended\n"),
             (f"{a}\n- an item\n{b}", under("a.md") + "- an item\n"),
             (f"{a}{under('x.md')}  merged in\n{b}", under("x.md") + "  merged in\n"),
             (f"{a}## Heading\n  indented\n{b}", "## Heading\n  indented\n"),
@@ -1825,6 +1858,15 @@ class ApplyAndUndo(Case):
             self.apply(folder)
         kept = {f"{INDEX}.{number + 1:06}.bak": b"version %d" % number for number in (0, *range(4, 14))}
         self.assertEqual(backups_of(folder), kept)
+
+    def test_an_undo_with_nothing_to_undo_refuses_no_index(self):
+        for index in CONFLICT, "text".encode("utf-16") + b"x":
+            memory = write(self.memory_of(self.home), {INDEX: index, "lost.md": ""})
+            for args in ["--all"], [memory], ["--all", "--apply"]:
+                self.assertIn("nothing to do", self.cli("archive", "--undo", *args, code=0).out)
+        for files in {INDEX: f"{POINTER}\n{CONFLICT}"}, {INDEX: CONFLICT, ARCHIVE: HEADER}:
+            write(memory, files)
+            self.assert_refused("merge conflict", "archive", "--all", "--undo", "--apply")
 
 
 class Properties(Case):
@@ -3827,6 +3869,26 @@ class Imports(FolderCase):
                 short = repeated * (rounds(10_000, 300_000) // len(repeated))
                 self.assertLess(seconds_for(10 * short), 30 * seconds_for(short) + 1)
 
+    def test_text_that_is_too_long_for_a_path_costs_no_time(self):
+        long_path = "/a" * 100_000
+        baseline = {"schema": 1, "folders": [{"path": long_path, "notes": {}}]}
+        write(self.work, {"CLAUDE.md": f"@.{long_path}.md @a{'.' * 200_000}a @m/MEMORY.md"})
+        write(self.home, {"base.json": json.dumps(baseline)})
+        self.settings(self.work, autoMemoryDirectory=long_path)
+        self.settings(self.home, env={"CLAUDE_CONFIG_DIR": long_path})
+        started = time.process_time()
+        self.assertEqual(self.importer(self.memory), str(self.work / "CLAUDE.md"))
+        self.assertIn("ignores this autoMemoryDirectory", self.cli("check", self.work).err)
+        self.assertIn("not a path", self.cli("check", self.memory, "--baseline", "base.json").err)
+        self.hook("check", stdin=json.dumps({"cwd": long_path}))
+        self.assertLess(time.process_time() - started, 2)
+
+    def test_an_imported_file_is_read_only_if_it_is_markdown(self):
+        write(self.work, {"CLAUDE.md": "@.env @m/MEMORY.md", ".env": "a secret"})
+        with mock.patch.object(memory_reach, "read_start", wraps=memory_reach.read_start) as read:
+            self.assertTrue(self.importer(self.memory))
+        self.assertNotIn(str(self.work / ".env"), [call.args[0] for call in read.call_args_list])
+
     def test_only_so_many_imports_and_lines_are_followed(self):
         for before in " ".join(f"@{number}.md" for number in range(1000)), "\n" * 20_000:
             write(self.work, {"CLAUDE.md": before + " @m/MEMORY.md"})
@@ -4443,6 +4505,82 @@ class Advice(StrayCase):
             self.assertIn("has been retired", self.cli("check", old, project).err)
         self.assert_all_is_well("NEVER charge")
 
+    def test_a_directory_that_is_gone_stands_for_the_folder_named_after_it(self):
+        write(self.home, {".git/HEAD": ""})  # which the directory that is gone is not taken for a part of
+        project, old = self.left_behind("code/shop", "work/store")
+        gone = self.home / "code/shop"
+        self.assertEqual(self.cli("check", gone, project), self.cli("check", old, project))
+        self.assertEqual([self.audit(gone)["path"], memory_reach.check(gone).path], [str(old)] * 2)
+        self.assertEqual(self.apply(gone)["path"], str(old))
+        self.assert_refused("no such folder", "check", self.home / "code/typo")
+        self.follow(gone, project)
+        self.assertIn("has been retired", self.cli("check", gone, project).err)
+        self.assert_all_is_well("NEVER charge")
+
+    def synced_folders(self):
+        """A renamed project and its old folder, for each way in which that may be synced."""
+        project, old = self.left_behind("code/p", "work/p")
+        yield project, write(old, {".git/HEAD": ""}), "is a git checkout"
+        for number, name in enumerate([] if WINDOWS else [".", "..", "rule.md", "."]):
+            project, old = self.left_behind(f"code/p{number}", f"work/p{number}")
+            link = (old / name).resolve()
+            dotfiles = write(self.home / f'dot "files" {number}', {})
+            link.symlink_to(link.rename(dotfiles / "notes"))
+            if number == 3:
+                yield project, old, f"lies in the git checkout {write(dotfiles, {'.git/HEAD': ''})}"
+            else:
+                yield project, old, "symlink"
+
+    def test_a_folder_that_is_synced_is_to_be_shared_first_as_a_copy_is_not(self):
+        for project, old, reason in self.synced_folders():
+            told = self.cli("check", old, project).out
+            self.assertRegex(told, f"{re.escape(reason)}.* not synced(?s:.*)\n1\\. Copy")
+            (setting,) = re.findall(r"(?m)^  (\{.*)", told)
+            self.assertEqual(json.loads(setting), {"autoMemoryDirectory": str(old.resolve())})
+            self.shell(*self.copies(old, project))
+            self.assertRegex(self.cli("check", old, project).out, "not synced(?s:.*)The notes are copied")
+            write(project / ".claude", {"settings.local.json": setting})
+            self.assertEqual(self.audit(project)["path"], str(old.resolve()))
+            self.follow(project)
+            self.assertTrue(old.exists())
+        self.assert_all_is_well("NEVER charge")
+
+    def test_a_checkout_that_holds_both_folders_goes_on_syncing(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        write(self.config, {".git/HEAD": ""})
+        self.assertNotIn("not synced", self.cli("check", old, project).out)
+
+    def test_a_folder_is_not_retired_while_a_file_in_it_is_imported(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        other, _ = self.project("other")
+        write(self.memory_of(project), contents(write(old, {"sub/hosts": ""})))
+        for file, imported in [
+            (self.config / "CLAUDE.md", "rule.md"),
+            (self.config / "rules/a.md", "sub/hosts"),
+            (project / "CLAUDE.md", INDEX),
+            (project / ".claude/rules/a.md", "rule.md"),
+            (other / "CLAUDE.local.md", "rule.md"),
+            (self.home / "CLAUDE.md", "rule.md"),
+        ]:
+            with self.subTest(file):
+                write(self.memory_of(project).parent, {"first.jsonl": ""})
+                write(file.parent, {file.name: f"@~/{(old / imported).relative_to(self.home).as_posix()}"})
+                for args in [old, project], [old]:
+                    self.assertEqual(self.retirements(*args), [])
+                    self.assertIn(f"{file} imports a file in it", self.cli("check", *args).out)
+                file.unlink()
+        if not WINDOWS:
+            (self.config / "CLAUDE.md").symlink_to(old / "rule.md")
+            self.assertIn("CLAUDE.md links into it", self.cli("check", old, project).out)
+            (self.config / "CLAUDE.md").unlink()
+        self.assertEqual(len(self.retirements(old, project)), 1)
+
+    def test_no_step_retires_a_folder_that_is_in_use_though_only_a_merge_is_left(self):
+        _, in_use = self.project("blog")
+        project = write(self.home / "shop", {})
+        write(self.memory_of(project), {**HEALTHY, "a.md": "another text"})
+        self.assertEqual((len(self.requests(in_use, project)), self.retirements(in_use, project)), (1, []))
+
     def test_a_copy_overwrites_nothing_even_if_it_is_run_late_and_the_agent_merges_the_rest(self):
         project, old = self.left_behind("code/foo", "code/bar")
         write(old, {"a.md": "rule.md", "same.md": "one\ntwo\n", "rule.md": "an old rule\na new rule\n"})
@@ -4871,15 +5009,53 @@ class Reports(ScreenCase):
         )
         self.assertIn("  buried: lost.md, n201.md\n", self.cli("check", folder, self.folder(HEALTHY)).out)
 
-    def test_one_line_is_one_line_on_a_terminal_and_as_ever_in_a_pipe(self):
-        folder = self.folder(HEALTHY)
-        self.assertIn("(as measured): 1 line, ", self.on_terminal("check", folder))
-        self.assertIn("(as measured): 1 lines, ", self.cli("check", folder).out)
-
-    def test_there_is_no_chart_if_nothing_is_buried(self):
+    def test_a_terminal_gets_the_index_beside_its_limits_and_a_pipe_or_show_the_fixed_lines(self):
+        folder = write(self.home / "memory", with_notes(entries(33)))
         self.assertEqual(
-            self.cli("check", self.folder(HEALTHY)).out.splitlines()[4:], ["", "Nothing is wrong in this folder."]
+            self.on_terminal("check", folder).splitlines(),
+            [
+                os.path.join("~", "memory"),
+                "  MEMORY.md has 33 lines and 319 bytes. The limits are 200 and 25,000.",
+                "",
+                "All 33 notes are in reach. Nothing is wrong in this folder.",
+            ],
         )
+        write(folder, {INDEX: "n1.md"})
+        self.assertIn("has 1 line and 5 characters.", self.on_terminal("check", folder, "--unit", "chars"))
+        self.assertNotIn("as measured", self.on_terminal("check", folder, "--why", "n1"))
+        piped = self.cli("check", folder).out.splitlines()[:4]
+        self.assertIn("(as measured): 1 lines, ", piped[1])
+        self.assertEqual(self.on_terminal("check", folder, "--show", 10).splitlines()[:4], piped)
+
+    def test_an_index_that_only_an_import_loads_is_shown_without_limits(self):
+        write(self.home / "a", {"CLAUDE.md": "@m/MEMORY.md"})
+        shown = self.on_terminal("check", write(self.home / "a/m", HEALTHY))
+        self.assertRegex(shown, r"11 bytes\.\n  ~.a.CLAUDE.md imports it, so it has no cut\.\n")
+
+    def test_a_wide_script_gets_one_count_of_the_lines_that_are_cut(self):
+        shown = self.on_terminal("check", self.folder(with_notes(entries(110, 249, "語"))))
+        self.assertIn("110 notes\n  Claude Code counts characters (--unit chars), by which 10 are buried.\n", shown)
+        self.assertEqual(re.findall(r"(\d+) lines? (?:of|are|past)", shown), ["10"])
+        shown = self.on_terminal("check", self.folder({INDEX: ("語" * 99 + "\n") * 100}))
+        self.assertIn("counts characters (--unit chars), of which it has 9,999.", shown)
+
+    def test_archive_gives_a_terminal_the_folders_path_once_and_a_pipe_each_files(self):
+        self.projects({"shop": {INDEX: filler(200), "lost.md": ""}})
+        shown = self.on_terminal("archive", "shop", "--apply").replace("\\", "/")
+        self.assertEqual(shown.count(self.memory_of(self.home / "shop").parent.name), 1)
+        self.assertIn(f"  confirmed: update MEMORY.md\n    backup: {BACKUPS}/MEMORY.md.000001.bak\n", shown)
+        folder = self.folder(ONE_BURIED)
+        piped = self.cli("archive", folder, "--apply").out
+        self.assertIn(f"update {folder / INDEX}\n    backup: {folder / BACKUPS}", piped)
+
+    def test_only_a_command_a_request_or_a_lone_path_runs_past_the_edge(self):
+        name = "設計" * 10 + "_a_long_name" * 3
+        index = f"- [t]({name}_gone.md)\n{filler(198)}- {'語' * 150}\n- {name}.md\n"
+        folder = write(self.home / "memory", {INDEX: index, f"{name}.md": "", f"{name}.sync-conflict-1.md": ""})
+        for args in ["check"], ["check", "--why", name], ["archive"], ["archive", "--apply"]:
+            lines = re.sub("[設計語]", "##", self.on_terminal(args[0], folder, *args[1:])).splitlines()
+            too_wide = [line for line in lines if len(line) > 80 and "memory_reach" not in line]
+            self.assertEqual([line for line in too_wide if not re.fullmatch(r" *\S+\.md[:,]?\d*", line)], [])
 
     def test_an_undo_says_that_a_hook_would_write_the_archive_again(self):
         folder = self.folder(ONE_BURIED)
@@ -4911,7 +5087,7 @@ class Reports(ScreenCase):
         chain = {INDEX: "e.md", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
         told = self.cli("check", self.folder(chain), code=1).out
         self.assertIn("buried: 3\n    a.md\n    b.md\n    c.md\n", told)
-        self.assertRegex(told, r"step 4\+ .* 2  buried")
+        self.assertRegex(told, r"\n\n  step 1 .* 1  named .*\n  step 2 .* 1  via .*\n  buried .* 3  60% of 5 notes\n\n")
 
     def test_the_next_command_keeps_the_flags(self):
         folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
@@ -4919,8 +5095,11 @@ class Reports(ScreenCase):
         self.assertRegex(command, r"^  python3? \S*memory_reach.py\S? archive .* --force --apply --unit chars$")
 
     def test_one_healthy_folder_gets_a_verdict(self):
-        self.assertRegex(self.cli("check", self.folder(HEALTHY), code=0).out, r"\nNothing is wrong in this folder.\n\Z")
-        self.assertNotIn("Nothing is wrong", self.cli("check", self.folder({INDEX: filler(190)}), code=0).out)
+        self.assertRegex(self.cli("check", self.folder(HEALTHY), code=0).out, r" Nothing is wrong in this folder.\n\Z")
+        told = self.cli("check", self.folder(with_notes(entries(190))), code=0).out
+        self.assertIn("\nAll 190 notes are in reach.\n", told)
+        self.settings(self.home, autoMemoryEnabled=False)
+        self.assertNotIn("in reach", self.cli("check", write(self.memory_of(self.home), HEALTHY)).out)
 
     def test_no_verdict_stands_above_a_trouble_that_lies_outside_the_folder(self):
         project, worktree = self.repository()
@@ -4937,16 +5116,16 @@ class Reports(ScreenCase):
         self.assertRegex(self.cli("archive", folder).out, "lists 2 notes .each note that the loaded index leaves out")
 
     def test_the_chart_fits(self):
-        chart = self.cli("check", self.folder(ONE_BURIED)).out.splitlines()[5:10]
-        self.assertEqual([line.count("#") for line in chart], [15, 0, 0, 0, 15])
+        chart = self.cli("check", self.folder(ONE_BURIED)).out.splitlines()[5:8]
+        self.assertEqual([line.count("#") for line in chart], [15, 0, 15])
         self.assertLessEqual(max(map(len, chart)), 80)
 
     def test_a_terminal_gets_our_prose_wrapped_but_no_path_command_or_summary_line(self):
         name = "a-name-never-broken-at-a-hyphen.md"
         folder = self.folder({INDEX: f"<!-- {name} -->\n" + filler(210), name: ""}, "a long name " * 4 + "x")
         piped = self.cli("check", folder).out
-        shown = self.on_terminal("check", folder, columns=60)
-        self.assertEqual(shown.split(), piped.split())
+        shown = self.on_terminal("check", folder, "--show", 10, columns=60)
+        self.assertEqual(*(re.sub("[#.]{2,}", "", text).split() for text in (shown, piped)))
         too_wide = [line for line in shown.splitlines() if len(line) > 60]
         self.assertEqual(too_wide, [*piped.splitlines()[:4], piped.splitlines()[-3], piped.splitlines()[-1]])
 
@@ -4970,7 +5149,7 @@ class Reports(ScreenCase):
         troubled = self.folder({INDEX: "- [t](gone.md)\n" + filler(200), "lost.md": ""})
         healthy = self.folder(HEALTHY)
         for args, expected in [
-            (["check", troubled], [f"1m{troubled}", "31m  NOT within", "31mpast-cut", "33mdead-link"]),
+            (["check", troubled], [f"1m{troubled}", "31m  buried  ###", "31mpast-cut", "33mdead-link"]),
             (["check", troubled, healthy], ["32mok", "31m1 buried", "33m1 dead link"]),
             (["archive", troubled, "--apply"], ["32mconfirmed"]),
         ]:
@@ -5284,6 +5463,12 @@ class Baselines(Case):
         )
         self.assertIn(f"{two} has vanished", self.cli("check", "--all", "--baseline", baseline, code=1).out)
 
+    def test_one_note_that_vanishes_is_enough_to_fail(self):
+        folder = self.folder(ONE_BURIED)
+        baseline = self.save(folder)
+        (folder / "lost.md").unlink()
+        self.assertIn("vanished: 1\n    lost.md", self.cli("check", folder, "--baseline", baseline, code=1).out)
+
     def test_a_note_that_is_still_on_disk_has_not_vanished(self):
         memory = write(self.memory_of("a"), ONE_BURIED)
         baseline = self.save(memory)
@@ -5428,6 +5613,14 @@ class Hooks(Case):
             for text in told["systemMessage"], told["hookSpecificOutput"]["additionalContext"]:
                 self.assertIn(f'this no longer loads: "{last_line}".', text)
             self.assertNotIn(last_line, json.dumps(self.hook("archive", "--apply")))
+
+    def test_a_line_that_is_quoted_only_in_part_is_marked(self):
+        for length, is_marked in (500, False), (501, True):
+            self.fill(self.root, "- Deploy on Fridays".ljust(length - len(" NEVER"), "x") + " NEVER")
+            preview = self.cli("archive", self.root).out
+            told = self.hook("archive", "--apply")
+            for text in preview, told["systemMessage"], told["hookSpecificOutput"]["additionalContext"]:
+                self.assertEqual(("only its start" in text, "NEVER" in text), (is_marked, not is_marked))
 
     def test_another_projects_agent_is_not_shown_it(self):
         for args in ["--all"], [self.root, self.home / "other"]:
@@ -5703,14 +5896,14 @@ class Library(Case):
     def test_every_exported_name_and_field(self):
         fields = {
             "Archived": "path listed beyond_before after changes details findings as_loaded imported_by",
-            "Audit": "path project subagent has_index index_size counts notes buried named_past_cut findings "
+            "Audit": "path project subagent index_size counts notes buried named_past_cut findings "
             "other_unit unread lines_not_loaded imported_by has_cut",
             "Counts": "notes in_index via_file in_archive beyond no_route",
             "Finding": "code file line message private fact spots advice",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
             "Place": "path project findings discovered named imported_by loader subagent needs_index",
-            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first pushed_plain",
+            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
             "Route": "steps via",
