@@ -200,11 +200,11 @@ class Place(NamedTuple):
 
     path: str
     project: str | None = None  # the directory whose memory this is
-    findings: tuple[Finding, ...] = ()  # why the client does not load it
-    discovered: bool = False  # nobody picked it: a search or a hook came upon it
+    findings: tuple[Finding, ...] = ()  # why the client, or the one project asked about, does not load it
+    discovered: bool = False  # a search or a hook came upon it, and no person picked it for this run
     named: bool = False  # given by its own path, so its links may lead anywhere
     imported_by: str | None = None  # the CLAUDE.md, or a file that this leads to, which imports its index
-    loader: Loader | None = None  # None until it is known how the folder loads
+    loader: Loader | None = None  # if None, `check` and `archive` work this out, and the findings and the import
     subagent: str | None = None  # the name of the one whose folder this is
     needs_index: bool = True  # so that to have none is an error, and not a finding
 
@@ -2766,9 +2766,9 @@ LINK_PATH = r"""(?ix)
 OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
 MARKS_BEFORE_ENTRY = r"<\w+>|\[[xX]\]|[\d_\u2139]"  # tags, a ticked box, numbers, and an emoji that counts as a letter
 OPENS_ITEM = r"[\s>]*(?:[-*+][ \t]|\d+[.)][ \t]|#+ |<li>)|.*\|"  # a list item, a heading or a table cell
-ANY_BULLET = r"[-+]|=>|[^\0-\x7f\s]"  # an arrow, a dash, an emoji or any other symbol, but for these:
+ANY_BULLET = r"(?:[-+]|=>|[^\0-\x7f\s])(?!\d)"  # a dash, an arrow, an emoji or any other symbol, but for these:
 SENTENCE_MARKS = (
-    r"[\xab\u2018-\u201f\u2026\u2039\u3001\u3002\u3008-\u3011\uff08\uff09\uff0c]"  # quotes, brackets, commas
+    r"[\xa7\xab\u2018-\u201f\u2026\u2039\u3001\u3002\u3008-\u3011\uff08\uff09\uff0c]"  # quotes and the like
 )
 ENDS_TEXT = r"[\s>]*(?:#+ |\||<.*>\s*$)|[-=*_>\s]*$"  # a heading, a table row or a tag; a blank line or a rule
 LIKE_ENTRY = r"[*_]*(?:\s*(?:[:\uff1a\u2013\u2014]|$)|\s+- )"  # after a link: nothing, or as in [a](a.md): what it says
@@ -3657,7 +3657,7 @@ class Settings:
             for fault in self._faults[file]:
                 yield Problem(file, fault)
         moved = self.rules(start)[MOVED]
-        if own := folder_left_by(moved):
+        if own := folder_meant_by_outdated(moved):
             yield Problem(
                 moved.file,
                 f"its {MOVED} is {moved.value}, which has no {INDEX}, while this project has one in {own}; "
@@ -3723,7 +3723,7 @@ class Settings:
         return ""
 
 
-def folder_left_by(moved: Setting) -> str | None:
+def folder_meant_by_outdated(moved: Setting) -> str | None:
     """A setting does not move with its project. If it leads to no index: the project's folder with the same ending."""
     if not moved.is_projects or not moved.value or holds_any(moved.value, INDEX):
         return None
@@ -3881,8 +3881,9 @@ def are_imports_off(rules: Rules) -> bool:
 
 
 def rule_files(claude_directory: str) -> list[str]:
-    rules = os.path.join(claude_directory, "rules")
-    return [path_of(rules, name) for name in notes_in(rules)]
+    """In subfolders too, which are often links, and so may lead round in a circle."""
+    folders = islice(os.walk(os.path.join(claude_directory, "rules"), followlinks=True), MAX_IMPORTS)
+    return sorted(os.path.join(folder, name) for folder, _, names in folders for name in filter(is_markdown, names))
 
 
 class Imports:
@@ -3973,6 +3974,7 @@ class Use(NamedTuple):
     path: str
     project: str | None  # None if every project does
     obstacle: Obstacle | None
+    by_subagent: bool = False
 
 
 Uses = dict[str, list[Use]]  # each stands under the identity of its folder, and under that of the folder's index
@@ -4061,7 +4063,7 @@ class Finder:
         for claude_directory, owner in owners.items():
             for scope in AGENT_SCOPES:
                 for path in self.search(os.path.join(claude_directory, scope)):
-                    yield Use(path, owner, obstacle)
+                    yield Use(path, owner, obstacle, by_subagent=True)
 
     def projects_holding(self, path: str) -> list[str]:
         """The nearest first, by either of its paths."""
@@ -4178,43 +4180,43 @@ def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
     """
     index = os.path.join(path, INDEX)
     uses = uses_of(finder, path, start)
-    place = Place(path, None, imported_by=importer_of(finder, index), subagent=subagent_of(path, uses))
-    if start:
-        place = place._replace(project=finder.project_of(start).root)
-    elif uses and not has_several_projects(finder, uses[0].path):
-        place = place._replace(project=uses[0].project)
+    is_memory = any(not use.obstacle for use in uses_of(finder, index, start))  # maybe another folder's, by a link
+    importer = importer_of(finder, index)
+    subagent = subagent_of(path, uses)
 
-    as_memory: Loader = "project"
-    if place.subagent:
-        as_memory = "subagent"
-    if any(not use.obstacle for use in uses_of(finder, index, start)):  # which may be another folder's, by a link
-        return place._replace(loader=as_memory)
-    if place.imported_by:
-        return place._replace(loader="import")
-    if uses and uses[0].obstacle:
-        return place._replace(loader=as_memory, findings=(uses[0].obstacle.as_finding(),))
-    if not uses and (default := default_path_of(finder, path)):
-        unused = judge_unused(finder, default)
-        return place._replace(loader=as_memory, findings=unused.findings, project=unused.namesake)
-    return place._replace(loader=as_memory)
+    loader: Loader = "project"
+    if importer and not is_memory:
+        loader = "import"
+    elif subagent:
+        loader = "subagent"
+
+    project = None
+    if start:
+        project = finder.project_of(start).root
+    elif uses and not has_several_projects(finder, uses[0].path):
+        project = uses[0].project
+
+    findings: tuple[Finding, ...] = ()
+    is_loaded = is_memory or importer
+    if not is_loaded and uses:
+        findings = findings_of(uses[0])
+    elif not is_loaded and (default := default_path_of(finder, path)):
+        findings, project, _ = judge_unused(finder, default)
+    return Place(path, project, findings, imported_by=importer, loader=loader, subagent=subagent)
 
 
 def uses_of(finder: Finder, path: str, start: str | None = None) -> list[Use]:
     """Those of a folder or an index, the one that counts most first: a conversation's that loads it."""
-
-    def rank(use: Use) -> tuple[bool, bool, bool]:
-        return bool(use.obstacle), parent_name(use.path) in AGENT_SCOPES, use.project is None
-
     key = finder.identity(path)
     uses: list[Use] = []
     if start:
         uses += finder.uses_in(start).get(key, ())
-    is_settled = any(not use.obstacle and parent_name(use.path) not in AGENT_SCOPES for use in uses)
-    if not is_settled:  # no other use could change the answer, which spares most hooks the survey
+    is_settled = any(not use.obstacle and not use.by_subagent for use in uses)
+    if not is_settled:  # if it is, no other use could change the answer, which spares most hooks the survey
         uses += finder.survey().uses.get(key, ())
         for project in finder.projects_holding(path):
             uses += finder.uses_in(project).get(key, ())
-    return sorted(dict.fromkeys(uses), key=rank)
+    return sorted(uses, key=lambda use: (bool(use.obstacle), use.by_subagent, use.project is None))
 
 
 def subagent_of(path: str, uses: Sequence[Use]) -> str | None:
@@ -4339,7 +4341,15 @@ def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
     """The folders whose indexes conversations in these projects get through a CLAUDE.md."""
     paths = dict.fromkeys(found.path for project in projects for found in imports_at(finder, project))
     folders = [os.path.dirname(path) for path in paths if os.path.basename(path) == INDEX]
-    return [folder for folder in folders if not is_project_with_page(finder, folder)]
+    return [folder for folder in folders if not holds_a_mere_page(finder, folder)]
+
+
+def holds_a_mere_page(finder: Finder, folder: str) -> bool:
+    """Whether the files around an imported MEMORY.md are no notes, but a project's, the client's or the home's."""
+    holds_the_config = lies_in(os.path.realpath(finder.settings.config), os.path.realpath(folder))
+    if holds_the_config or os.path.basename(folder) == ".claude":
+        return not has_our_archive(folder)
+    return is_project_with_page(finder, folder)
 
 
 def other_profiles(settings: Settings) -> list[str]:
@@ -4614,7 +4624,7 @@ class Handover(NamedTuple):
     """What is left to do before a stray's notes are all in its destination."""
 
     stray: Stray
-    used_by: str | None  # the project here that loads the old folder, or the file that imports its index
+    used_by: str | None  # the project here whose memory the old folder is, or the file that imports its index
     synced_as: str | None  # what the old folder is, if something keeps it in sync that a copy would escape
     samples: list[str]  # of what the old folder says, by which to see a wrong pairing
     inventory: Inventory
@@ -4632,6 +4642,8 @@ class Handover(NamedTuple):
 def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
     if lies_in(os.path.realpath(stray.destination), os.path.realpath(stray.path)):
         raise ReachError(f"it cannot be copied to {stray.destination}, which lies inside it; set {MOVED} elsewhere")
+    if stray.project and folder_meant_by_outdated(finder.settings.rules(stray.project)[MOVED]):
+        raise ReachError(f"its notes would go where an outdated {MOVED} leads; correct that setting first")
     old = Folder(Place(stray.path), "bytes")
     if old.unread:
         raise ReachError("not all of it can be read, so it cannot be copied; run again once it can be")
@@ -4726,13 +4738,13 @@ def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[T
 
 
 def ties_of_instructions(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Tie, str]]:
-    """Each CLAUDE.md that is a symlink, and all that one imports. Here an import that needs approval counts too."""
+    """Each CLAUDE.md, which may be a link, and all that it imports. Here one that needs approval counts too."""
     projects = [*finder.survey().projects, *filter(None, (stray.project for stray in strays))]
-    starts = [start for project in projects for start in finder.project_of(project)]
-    directories = dict.fromkeys(above for start in starts for above in upwards(start))
+    located = map(finder.project_of, projects)
+    directories = dict.fromkeys(above for it in located for above in (*upwards(it.start), *upwards(it.root)))
     for files in finder.imports.users_files, *map(finder.imports.files_of, directories):
-        for link in filter(os.path.islink, files):
-            yield Tie(link), link
+        for file in files:
+            yield Tie(file), file
         for found in imports_from(files, within=None):
             yield Tie(found.importer, is_import=True), found.path
 
@@ -4781,8 +4793,8 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
             return all_places(finder)
         if directory is None:
             raise ReachError(DELETED_DIRECTORY)
-        if place := meaning_of_project(finder, directory).place:
-            return [as_seen_from(finder, directory, place)]
+        if place := sole_place(finder, meaning_of_project(finder, directory)):
+            return [place]
         return []
 
 
@@ -4797,7 +4809,10 @@ def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
     elif folder.loader is None:  # it was made by hand
         place = Finder(working_directory()).place_of(absolute(folder.path))
         place = place._replace(
-            project=folder.project or place.project, discovered=folder.discovered, named=folder.named
+            project=folder.project or place.project,
+            discovered=folder.discovered,
+            named=folder.named,
+            needs_index=folder.needs_index,
         )
     else:
         place = folder
@@ -4859,8 +4874,8 @@ def has_our_archive(path: str) -> bool:
     return False
 
 
-def has_lost_its_index(path: str) -> bool:
-    """Whether a directory without an index is a memory folder, by its own contents and its name."""
+def has_sign_of_memory(path: str) -> bool:
+    """Other than an index, which a memory folder may have lost and a project may have too."""
     return holds_any(path, ARCHIVE, BACKUPS) or has_memory_name(path)
 
 
@@ -4886,6 +4901,7 @@ def folder_named_after(finder: Finder, directory: str) -> str | None:
     forms = unicode_forms(os.path.realpath(directory)) + unicode_forms(directory)
     slugs = {comparable(folder_name_of(form)) for form in forms}
     folders = [folder for folder, slug in finder.default_folders.items() if slug in slugs]
+    folders = [folder for folder in folders if not finder.survey().namesakes[folder].directories]  # a/b is not a-b
     return next(filter(holds_memory, folders), None) or next(filter(was_retired, folders), None)
 
 
@@ -4906,7 +4922,7 @@ def meaning_without_index(finder: Finder, path: str) -> Meaning:
         names = os.listdir(path)
     except OSError:  # the trouble comes up again, as this one folder's, when it is read
         return meaning_of_folder(finder, path)
-    if has_lost_its_index(path):
+    if has_sign_of_memory(path):
         return meaning_of_folder(finder, path)
     is_top = has_project_marks(path) or is_own_project(path)
     is_top_with_memory = is_top and holds_any(finder.current(path).path, INDEX)  # for which no survey is needed
@@ -4968,13 +4984,17 @@ def likely_memory_of(finder: Finder, project: str) -> str | None:
     own = finder.current(project).path
     if holds_memory(own):
         return own
-    if not has_project_marks(project) and not holds_more_than_notes(project):  # then a guess is too little to go by
+    if not may_be_source_tree(project):  # then a guess is too little to go by
         return None
     return next((stray.path for stray in strays_of(finder, project)), None)
 
 
-def holds_more_than_notes(path: str) -> bool:
-    return any(os.path.isfile(other) and not is_markdown(other) for other in glob(os.path.join(escape(path), "*")))
+def may_be_source_tree(path: str) -> bool:
+    """Whether it is marked as a project, or has more than notes at its top and no sign of a memory folder."""
+    if has_project_marks(path):
+        return True
+    others = filterfalse(is_markdown, glob(os.path.join(escape(path), "*")))
+    return any(map(os.path.isfile, others)) and not has_sign_of_memory(path)
 
 
 def require_folder(path: str, needs_index: bool) -> None:
@@ -5026,15 +5046,14 @@ def pair_of(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
 
 
 def old_folder_in(finder: Finder, meaning: Meaning) -> Place | None:
-    """The folder, if a project may have left it behind. A repository must be given by its index to count."""
+    """The folder, if a project may have left it behind. A source tree must be given by its index to count."""
     place = meaning.place
     if meaning.kind not in ("folder", "index") or place is None or place.subagent or not holds_memory(place.path):
         return None
     if meaning.kind == "index" or default_path_of(finder, place.path):
         return place
-    if has_project_marks(place.path):
-        return None
-    if holds_any(place.path, INDEX) or has_lost_its_index(place.path):
+    has_index_or_sign = holds_any(place.path, INDEX) or has_sign_of_memory(place.path)
+    if has_index_or_sign and not may_be_source_tree(place.path):
         return place
     return None
 
@@ -7248,9 +7267,12 @@ def scope_of(finder: Finder, options: Options, includes_here: bool) -> Scope:
 
 
 def distinct(places: Iterable[Place]) -> list[Place]:
-    """Each real folder once, as it was first given. The arguments come before what --all has found."""
-    groups = group_by(lambda place: identity(place.path), places).values()
-    return [mentions[0]._replace(named=any(mention.named for mention in mentions)) for mentions in groups]
+    """Each real folder once, as it was first given, unless only a later project shows that it is memory."""
+    kept = []
+    for mentions in group_by(lambda place: identity(place.path), places).values():
+        place = min(mentions, key=lambda mention: (mention.loader == "import", len(mention.findings)))
+        kept.append(place._replace(named=any(mention.named for mention in mentions)))
+    return kept
 
 
 def scope_of_pair(finder: Finder, pair: Stray) -> Scope:
@@ -7276,7 +7298,10 @@ def find_strays(finder: Finder, scope: Scope, search: Callable[[Finder, str], li
 
 def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Problem]:
     warnings: list[Problem] = []
-    for project in scope.projects or [place.project for place in scope.places if place.project]:
+    projects = scope.projects
+    if options.all or not projects:
+        projects = projects + [place.project for place in scope.places if place.project]
+    for project in projects:
         warnings += finder.warnings_about(project)
     for start in starts_concerned(finder, scope, options):
         warnings += finder.settings.warnings(start)

@@ -959,6 +959,7 @@ class Findings(Case):
             "See the\n[plan](b.md) and the\n([log](a.md)) for more",
             "[b](b.md): see the\n[log](a.md) for more",
             "See the\n“[log](a.md)” for more",
+            "It costs\n€5 [a month](a.md) now",
             "詳しくは\n「[log](a.md)」を参照",
             "[b](b.md) and the\n[log](a.md), oldest first",
             "[b](b.md) has more, and so has the\n[log](a.md) of last year.",
@@ -3238,7 +3239,7 @@ class Settings(FolderCase):
         moved = self.folder(HEALTHY)
         self.settings(project, autoMemoryDirectory=str(moved))
         self.assertEqual(self.found(), {default: [], moved: []})
-        for args in [project], ["--all"], [default]:
+        for args in [project], ["--all"], [default], ["--all", self.project("other")[0]]:
             self.assertEqual(self.strays(*args), [])
             self.assertIn(f"elsewhere in this project use {default}", self.cli("check", *args, code=0).err)
         if not WINDOWS:  # there the root's local settings do not hold below it
@@ -3346,6 +3347,7 @@ class Settings(FolderCase):
                 self.assertNotIn("Nothing is wrong", told.out)
             for args in ["check"], ["archive", "--apply"]:
                 self.assertRegex(self.hook(*args, stdin=json.dumps({"cwd": str(project)}))["systemMessage"], names_both)
+            self.assertIn("correct that setting first", self.cli("check", own, project, code=2).err)
             self.settings(project, name, autoMemoryDirectory=str(own))
             self.assertIn("Nothing is wrong", self.cli("check", "--all", code=0).out)
 
@@ -3732,8 +3734,8 @@ class Imports(FolderCase):
     def test_the_projects_switch_holds_for_each_of_its_files(self):
         for file in "CLAUDE.md", ".claude/CLAUDE.md", ".claude/rules/a.md":
             name = f"shop{next(self.numbers)}"
-            project = write(self.home / name, {file: f"@~/{name}/.claude/rules/.m/MEMORY.md"})
-            memory = write(project / ".claude/rules/.m", HEALTHY)
+            project = write(self.home / name, {file: f"@~/{name}/.claude/memory/MEMORY.md"})
+            memory = write(project / ".claude/memory", HEALTHY)
             self.assertEqual(self.importer(memory), str(project / file))
             self.settings(project, env={NO_INSTRUCTIONS: "1"})
             self.assertIsNone(self.importer(memory))
@@ -3832,6 +3834,13 @@ class Imports(FolderCase):
         both = [str(users), str(self.memory)]
         self.assertEqual([it["path"] for it in json.loads(checked.stdout)["folders"]], both)
         self.assertEqual([it["path"] for it in self.report("check", "--all")["warnings"]], both)
+
+    @posix_only
+    def test_rules_are_read_through_links_to_folders_though_those_form_a_circle(self):
+        shared = write(self.home / "shared", {"a.md": "@~/work/m/MEMORY.md"})
+        for link in write(self.config / "rules", {}) / "shared", shared / "one", shared / "two":
+            link.symlink_to(shared)
+        self.assertEqual(self.importer(self.memory), str(self.config / "rules/shared/a.md"))
 
     @posix_only
     def test_a_pipe_or_a_device_is_not_read(self):
@@ -3939,6 +3948,13 @@ class OneAnswer(FolderCase):
         for argument in self.vault, link, "--all":
             self.assertEqual((self.loaded(argument), self.audit(argument)["kind"]), ({"n1.md", "n2.md"}, "subagent"))
 
+    def test_a_project_that_is_known_only_as_an_argument_counts_in_either_order(self):
+        write(self.vault.parent, {"CLAUDE.md": "@memory/MEMORY.md"})
+        shop = write(self.home / "shop", {})
+        self.settings(shop, autoMemoryDirectory=str(self.vault))
+        for args in [shop, self.vault], [self.vault, shop]:
+            self.assertEqual(len(self.loaded(*args)), 200)
+
     def test_a_moved_folder_that_is_switched_off_is_stranded_by_its_path_too(self):
         self.settings(self.home, autoMemoryDirectory="~/vault/memory", autoMemoryEnabled=False)
         self.assertEqual(self.message("stranded", self.vault), self.message("stranded", "--all"))
@@ -3997,6 +4013,12 @@ class SourceTrees(FolderCase):
         self.assertEqual(self.audit(project)["path"], str(project))
         self.assertIn("1 more index", self.cli("check", "--all").out)
 
+    def test_an_index_among_the_clients_own_files_is_not_offered(self):
+        project, _ = self.project("shop")
+        write(project, {"CLAUDE.md": "@.claude/MEMORY.md", f".claude/{INDEX}": "", ".claude/commands/a.md": ""})
+        write(self.config, {"CLAUDE.md": "@MEMORY.md @~/MEMORY.md", INDEX: "", f"../{INDEX}": ""})
+        self.assertIn("Nothing is wrong", self.cli("check", "--all").out)
+
     def test_a_folder_called_memory_stays_one_though_it_imports_its_own_index(self):
         folder = self.folder({**HEALTHY, "CLAUDE.md": "@MEMORY.md"})
         self.assertEqual(self.audit(folder)["path"], str(folder))
@@ -4005,6 +4027,8 @@ class SourceTrees(FolderCase):
         web = write(self.home / "projects/acme/web", {".git/HEAD": ""})
         api = write(self.home / "projects/acme/api", self.TREE)
         self.assertNotRegex(self.cli("check", api, web).out, "Copy|retire")
+        without_git = write(self.home / "projects/acme/cli", {INDEX: "# Ours\n", "package.json": ""})
+        self.assertNotIn("Copy", self.cli("check", without_git, web).out)
         copy = write(self.home / "projects/acme/memory", HEALTHY)
         write(self.memory_of(web), HEALTHY)
         self.assertRegex(self.cli("check", copy, web).out, r"nothing to merge\.\n\Z")
@@ -4512,7 +4536,9 @@ class Advice(StrayCase):
         self.assertEqual(self.cli("check", gone, project), self.cli("check", old, project))
         self.assertEqual([self.audit(gone)["path"], memory_reach.check(gone).path], [str(old)] * 2)
         self.assertEqual(self.apply(gone)["path"], str(old))
-        self.assert_refused("no such folder", "check", self.home / "code/typo")
+        write(self.project("my-app")[0], {".git/HEAD": ""})
+        for typo in "code/typo", "my/app":
+            self.assert_refused("no such folder", "archive", self.home / typo, "--apply")
         self.follow(gone, project)
         self.assertIn("has been retired", self.cli("check", gone, project).err)
         self.assert_all_is_well("NEVER charge")
@@ -4573,6 +4599,9 @@ class Advice(StrayCase):
             (self.config / "CLAUDE.md").symlink_to(old / "rule.md")
             self.assertIn("CLAUDE.md links into it", self.cli("check", old, project).out)
             (self.config / "CLAUDE.md").unlink()
+            (project / ".claude/rules/old").symlink_to(old)
+            self.assertEqual(self.retirements(old, project), [])
+            (project / ".claude/rules/old").unlink()
         self.assertEqual(len(self.retirements(old, project)), 1)
 
     def test_no_step_retires_a_folder_that_is_in_use_though_only_a_merge_is_left(self):
