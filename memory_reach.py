@@ -3797,10 +3797,10 @@ IMPORT_DEPTH = 4  # the client follows no fifth import in a row
 MAX_IMPORTS = 1000  # to follow from one directory
 MAX_IMPORTING_LINES = 20_000  # of one file in which to look for them
 IMPORT = rf"""(?x)
-    (?<![^ \t\n]) @                                   # As in @docs/a.md, after white space.
+    (?<!\S) @                                         # As in @docs/a.md, after white space.
     (?= ~/ | [-./0-9A-Za-z] ) (?! // | \S*/_ )        # It starts plainly, names no server and opens no emphasis.
     ( [^\0\s\#*<\\[\]]{{1,{MAX_PATH}}} ) (?<![.,;:!?)])
-    (?: \#\S* | [.,;:!?)]* ) (?![^ \t\n])             # An anchor or punctuation is no part of it.
+    (?: \#\S* | [.,;:!?)]* ) (?!\S)                   # An anchor or punctuation is no part of it.
 """
 MARGIN_MARKS = r"[-+*>\d.) \t]"  # of the lists and quotes that a line stands in
 NO_PROSE = rf"""(?mx)

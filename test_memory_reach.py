@@ -2151,7 +2151,9 @@ class Clones(Case):
                 memory_reach.archive(memory_reach.find_folders(everywhere=True)[0], apply=True)
             self.assertFalse((folder / ARCHIVE).exists())
             self.assertIn("archive --all", self.hook("check", "--all", stdin="")["systemMessage"])
-            self.assertEqual("a link to" in self.cli("archive", folder).out, name == INDEX)
+            preview = self.cli("archive", folder).out
+            self.assertEqual("a link to" in preview, name == INDEX)
+            self.assertRegex(preview, r"agent-memory/x --apply\n\Z")
             self.assertEqual(self.apply(folder, "--all")["beyond_after"], 0)
 
     def test_so_is_one_in_a_folder_that_is_in_the_project_by_either_of_its_paths(self):
@@ -3583,6 +3585,7 @@ IMPORT_SPELLINGS = [
     ("@m/MEMORY.md", True),
     ("\ufeffSee @./m/MEMORY.md.\r\n", True),
     ("## Read @m/MEMORY.md, always", True),
+    ("See\xa0@m/MEMORY.md\u3000for more", True),
     ("- a\n  - @m/MEMORY.md#rules", True),
     ("> Use `x`, <b>y</b> and [z](z.md) <!-- c --> @m/MEMORY.md", True),
     ("---\na: b\n---\n<!-- c -->\n```\n```\n<div>\n\n@m/MEMORY.md", True),
@@ -3947,6 +3950,12 @@ class OneAnswer(FolderCase):
         link.symlink_to(write(self.vault, {INDEX: "<!-- n1.md -->\n.claude/agent-memory/helper/n2.md"}))
         for argument in self.vault, link, "--all":
             self.assertEqual((self.loaded(argument), self.audit(argument)["kind"]), ({"n1.md", "n2.md"}, "subagent"))
+
+    @posix_only
+    def test_a_full_path_through_a_link_of_another_name_names_a_note_by_every_route(self):
+        (self.home / "brain").symlink_to(write(self.vault, {INDEX: "~/brain/n1.md ~/other/n2.md"}))
+        for argument in self.vault, self.home / "brain":
+            self.assertEqual(self.loaded(argument), {"n1.md"})
 
     def test_a_project_that_is_known_only_as_an_argument_counts_in_either_order(self):
         write(self.vault.parent, {"CLAUDE.md": "@memory/MEMORY.md"})
