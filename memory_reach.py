@@ -4742,7 +4742,7 @@ def ties_of_instructions(finder: Finder, strays: Sequence[Stray]) -> Iterator[tu
     projects = [*finder.survey().projects, *filter(None, (stray.project for stray in strays))]
     located = map(finder.project_of, projects)
     directories = dict.fromkeys(above for it in located for above in (*upwards(it.start), *upwards(it.root)))
-    for files in finder.imports.users_files, *map(finder.imports.files_of, directories):
+    for files in [finder.imports.users_files, *map(finder.imports.files_of, directories)]:
         for file in files:
             yield Tie(file), file
         for found in imports_from(files, within=None):
