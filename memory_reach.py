@@ -2766,10 +2766,9 @@ LINK_PATH = r"""(?ix)
 OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
 MARKS_BEFORE_ENTRY = r"<\w+>|\[[xX]\]|[\d_\u2139]"  # tags, a ticked box, numbers, and an emoji that counts as a letter
 OPENS_ITEM = r"[\s>]*(?:[-*+][ \t]|\d+[.)][ \t]|#+ |<li>)|.*\|"  # a list item, a heading or a table cell
-ANY_BULLET = r"(?:[-+]|=>|[^\0-\x7f\s])(?!\d)"  # a dash, an arrow, an emoji or any other symbol, but for these:
-SENTENCE_MARKS = (
-    r"[\xa7\xab\u2018-\u201f\u2026\u2039\u3001\u3002\u3008-\u3011\uff08\uff09\uff0c]"  # quotes and the like
-)
+ANY_BULLET = r"(?:[-+]|=>|[^\0-\x7f\s])(?!\d)"  # a dash, an arrow, an emoji or any other symbol, but for SENTENCE_MARKS
+# Quotes, brackets and stops, which a wrapped sentence may open with.
+SENTENCE_MARKS = r"[\xa7\xab\u2018-\u201f\u2026\u2039\u3001\u3002\u3008-\u3011\uff08\uff09\uff0c]"
 ENDS_TEXT = r"[\s>]*(?:#+ |\||<.*>\s*$)|[-=*_>\s]*$"  # a heading, a table row or a tag; a blank line or a rule
 LIKE_ENTRY = r"[*_]*(?:\s*(?:[:\uff1a\u2013\u2014]|$)|\s+- )"  # after a link: nothing, or as in [a](a.md): what it says
 LIKE_SENTENCE = r"[*_]*[,.;)\u3001\u3002\uff0c]"  # as in [a](a.md), oldest first
@@ -3995,10 +3994,14 @@ class Finder:
         self.uses_in = cache(self._uses_in)
         # A run asks about each folder, and about the directories above it, many times.
         self.identity = cache(identity)
+        self.real_path = cache(os.path.realpath)
         self.has_project_marks = cache(has_project_marks)
+        self.projects_holding = cache(self._projects_holding)
         self.survey = cache(partial(survey_machine, self))  # made once, and only if it is needed
         self.left_behind = cache(partial(folders_left_behind, self))
+        self.all_folders = cache(partial(all_folders, self))
         self.place_of = cache(partial(place_of, self))
+        self.importer_of = cache(partial(importer_of, self))
         # One old folder may be compared with many projects' folders, and many old ones with one project's.
         self.folders_by_name = cache(partial(folders_by_name, self))
         self.notes_in = cache(notes_in)
@@ -4065,9 +4068,10 @@ class Finder:
                 for path in self.search(os.path.join(claude_directory, scope)):
                     yield Use(path, owner, obstacle, by_subagent=True)
 
-    def projects_holding(self, path: str) -> list[str]:
+    def _projects_holding(self, path: str) -> list[str]:
         """The nearest first, by either of its paths."""
-        directories = dict.fromkeys([*upwards(os.path.realpath(path)), *upwards(path)])
+        spellings = dict.fromkeys([self.real_path(path), path])
+        directories = dict.fromkeys(above for spelling in spellings for above in upwards(spelling))
         return list(filter(self.has_project_marks, directories))
 
     def is_first_conversation(self, start: str) -> bool:
@@ -4181,8 +4185,8 @@ def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
     index = os.path.join(path, INDEX)
     uses = uses_of(finder, path, start)
     is_memory = any(not use.obstacle for use in uses_of(finder, index, start))  # maybe another folder's, by a link
-    importer = importer_of(finder, index)
-    subagent = subagent_of(path, uses)
+    importer = finder.importer_of(index)
+    subagent = subagent_of(finder, path, uses)
 
     loader: Loader = "project"
     if importer and not is_memory:
@@ -4219,12 +4223,12 @@ def uses_of(finder: Finder, path: str, start: str | None = None) -> list[Use]:
     return sorted(uses, key=lambda use: (bool(use.obstacle), use.by_subagent, use.project is None))
 
 
-def subagent_of(path: str, uses: Sequence[Use]) -> str | None:
+def subagent_of(finder: Finder, path: str, uses: Sequence[Use]) -> str | None:
     """The name of the subagent whose folder this is: by its real path, or by the one that it is used under."""
     used_as = path
     if uses:
         used_as = uses[0].path
-    for spelling in used_as, os.path.realpath(path):
+    for spelling in used_as, finder.real_path(path):
         if parent_name(spelling) in AGENT_SCOPES:
             return os.path.basename(spelling)
     return None
@@ -4232,7 +4236,7 @@ def subagent_of(path: str, uses: Sequence[Use]) -> str | None:
 
 def importer_of(finder: Finder, index: str) -> str | None:
     """Which file imports an index? That goes by the index's place alone."""
-    directory = os.path.dirname(os.path.realpath(index))
+    directory = os.path.dirname(finder.real_path(index))
     return importer_among([*finder.imports.of_directories(directory), *users_imports(finder)], index)
 
 
@@ -4325,7 +4329,7 @@ def stranded_by_move(finder: Finder, start: str) -> Finding:
 # ======================================================================================
 
 
-def all_places(finder: Finder) -> list[Place]:
+def all_folders(finder: Finder) -> list[str]:
     """Each folder that is in use or that the client made, once, by the path that it is used under. None is empty."""
     survey = finder.survey()
     paths = dict(survey.defaults)
@@ -4333,8 +4337,11 @@ def all_places(finder: Finder) -> list[Place]:
         paths[finder.identity(path)] = uses_of(finder, path)[0].path
     for path in finder.unsearchable:  # reading those will say what is wrong
         paths[finder.identity(path)] = path
-    places = map(finder.place_of, sorted(filter(holds_memory, paths.values())))
-    return [place._replace(discovered=True, needs_index=False) for place in places]
+    return sorted(filter(holds_memory, paths.values()))
+
+
+def all_places(finder: Finder) -> list[Place]:
+    return [finder.place_of(path)._replace(discovered=True, needs_index=False) for path in finder.all_folders()]
 
 
 def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
@@ -4394,7 +4401,8 @@ def folders_left_behind(finder: Finder) -> LeftBehind:
     strays = {}
     orphans = []
     for key, folder in finder.survey().defaults.items():
-        if uses_of(finder, folder) or not holds_memory(folder) or not finder.place_of(folder).findings:
+        is_used = key in finder.survey().uses or uses_of(finder, folder)  # the first is quick, and true of most
+        if is_used or not holds_memory(folder) or not finder.place_of(folder).findings:
             continue
         unused = judge_unused(finder, folder)
         if unused.stray:
@@ -4489,7 +4497,7 @@ def has_a_twin(finder: Finder, folder: str, note: str) -> bool:
 
 def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
     """For each name, the identity and the path of every folder that has it at its top. Retired ones count too."""
-    folders = [place.path for place in all_places(finder)]
+    folders = list(finder.all_folders())
     for default in finder.default_folders:
         folders += glob(os.path.join(escape(os.path.dirname(default)), RETIRED, "*"))
     table = defaultdict(list)
@@ -4726,7 +4734,7 @@ def ties_on_machine(finder: Finder, strays: Sequence[Stray]) -> Ties:
 
 def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Tie, str]]:
     """Each memory folder, and each file in one, that is a symlink."""
-    folders = {*finder.default_folders, *map(os.fspath, all_places(finder)), *(stray.destination for stray in strays)}
+    folders = {*finder.default_folders, *finder.all_folders(), *(stray.destination for stray in strays)}
     for profile in other_profiles(finder.settings):
         folders.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
     for folder in sorted(folders):
@@ -5873,8 +5881,7 @@ def print_fixed_lines(out: Screen, audit: Audit, unit: Unit) -> None:
         colour = "red"
     share = percentage(counts.beyond, counts.notes)
     out.line(f"  NOT within two steps of the loaded index: {counts.beyond} ({share}% of notes)", colour)
-    if audit.imported_by:
-        out.prose(import_text(out, audit, audit.imported_by), lead="  ")
+    print_import(out, audit)
 
 
 def print_plain_lines(out: Screen, audit: Audit, unit: Unit) -> None:
@@ -5886,8 +5893,7 @@ def print_plain_lines(out: Screen, audit: Audit, unit: Unit) -> None:
         text += f" The limits are {MAX_LINES} and {MAX_SIZE:,}."
     if index.lines:  # or else there may be no such file
         out.prose(text, lead="  ")
-    if audit.imported_by:
-        out.prose(import_text(out, audit, audit.imported_by), lead="  ")
+    print_import(out, audit)
 
 
 def print_summary(out: Screen, options: Options, audit: Audit) -> None:
@@ -5897,11 +5903,13 @@ def print_summary(out: Screen, options: Options, audit: Audit) -> None:
         print_plain_lines(out, audit, options.unit)
 
 
-def import_text(out: Screen, audit: Audit, importer: str) -> str:
-    shown = out.file_or_note(audit.path, importer)
+def print_import(out: Screen, audit: Audit) -> None:
+    if not audit.imported_by:
+        return
+    effect = "so it has no cut"
     if audit.has_cut:
-        return f"{shown} imports it, but as auto memory it is still cut."
-    return f"{shown} imports it, so it has no cut."
+        effect = "but as auto memory it is still cut"
+    out.prose(f"{out.file_or_note(audit.path, audit.imported_by)} imports it, {effect}.", lead="  ")
 
 
 def print_other_unit(out: Screen, audit: Audit, unit: Unit) -> None:
@@ -7345,7 +7353,7 @@ def find_unchecked(finder: Finder, scope: Scope, options: Options) -> list[Place
     projects = scope.projects
     if options.all:
         projects = [OUTSIDE_PROJECTS, *scope.projects, *finder.survey().projects]
-    starts = [start for project in projects for start in (project, finder.project_of(project).root)]
+    starts = dict.fromkeys(start for project in projects for start in (project, finder.project_of(project).root))
     folders = {identity(os.path.join(folder, INDEX)): folder for folder in imported_folders(finder, starts)}
     checked = {identity(os.path.join(place.path, INDEX)) for place in scope.places}
     return [finder.place_of(folder)._replace(named=True) for key, folder in folders.items() if key not in checked]
