@@ -10,7 +10,7 @@ is at step 1, a note named by that one at step 2. A note further away, or with n
 
 What it reads:
   - In a memory folder: the index, the archive, every note, their dates, and our own backups.
-  - To find folders: the client's settings files (managed, user and project); a project's `.git` file
+  - To find folders: the client's settings files (managed, each profile's and project); a project's `.git` file
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
     profiles (.claude*) and on the way to each project (for a very long path, also below that); and the
     dates of a project's top-level files. It sees whether a transcript exists, and reads none.
@@ -202,7 +202,6 @@ class Place(NamedTuple):
     project: str | None = None  # the directory whose memory this is
     findings: tuple[Finding, ...] = ()  # why the client, or the one project asked about, does not load it
     discovered: bool = False  # a search or a hook came upon it, and no person picked it for this run
-    named: bool = False  # given by its own path, so its links may lead anywhere
     imported_by: str | None = None  # the CLAUDE.md, or a file that this leads to, which imports its index
     loader: Loader | None = None  # if None, `check` and `archive` work this out, and the findings and the import
     subagent: str | None = None  # the name of the one whose folder this is
@@ -269,6 +268,7 @@ class Audit(NamedTuple):
     lines_not_loaded: int = 0  # by the client's own measure, whatever the unit
     imported_by: str | None = None  # as for a Place
     has_cut: bool = True  # all but an index that only an import loads
+    untrusted_target: str | None = None  # where the index leads, if it is a symlink that may be a stranger's
 
 
 class Outcome(NamedTuple):
@@ -293,6 +293,7 @@ class PlanDetails(NamedTuple):
     leftovers: dict[int, str]  # by number, the index lines that still lead to an archive that was undone
     kept: Sequence[str] = ()  # every line that leaves it and cannot be made again, for a backup that is never pruned
     is_first: bool = False  # there was no archive of ours before
+    unquoted: Sequence[str] = ()  # the notes that are listed by name alone, as symlinks that may be a stranger's
 
 
 class Archived(NamedTuple):
@@ -357,6 +358,8 @@ def archive(
         if apply:
             stack.enter_context(locked(place.path))
         contents = Folder(place, unit)
+        if not undo:
+            require_consent_to_linked_index(contents, force)
         plan = choose_plan(contents, undo)
         planned = preview(contents, plan, undo)
         if contents.unread and contents.index is not None and not undo:  # only now, as planning reads notes again
@@ -396,6 +399,7 @@ def audit_folder(folder: Folder) -> Audit:
         lines_not_loaded=folder.real_load.size.lines_past_cut,
         imported_by=folder.place.imported_by,
         has_cut=folder.loader != "import",
+        untrusted_target=folder.untrusted_target,
     )
 
 
@@ -582,7 +586,6 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
         raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
     if not pending:
         return
-    require_no_link_out(folder)
     backups = folder.path(BACKUPS)
     if file_type(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
@@ -592,32 +595,21 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
             raise ReachError(f"{path} is read-only; make it writable and run again")
 
 
-def checkout_holding(place: Place) -> str | None:
-    """Its project's checkout, if the folder lies inside that and so may have come with a clone."""
-    if place.project is None:
-        return None
-    checkout = locate_project(place.project).checkout
-    is_inside = lies_in(place.path, checkout) or lies_in(os.path.realpath(place.path), checkout)
-    is_home = lies_in(os.path.realpath(os.path.expanduser("~")), checkout)  # which holds the client's own folders
-    if is_inside and not is_home:
-        return checkout
-    return None
+def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
+    """Refuse to change an index that is an untrusted symlink, unless a person picked the folder and gave --force.
 
-
-def require_no_link_out(folder: Folder) -> None:
-    """The links in a folder that has come with a clone could have us edit or quote any file."""
-    place = folder.place
-    project = checkout_holding(place)
-    if place.named or project is None:
+    This refusal comes before all others, since those would advise --force, or an edit of the link's target.
+    """
+    has_consent = force and not folder.place.discovered
+    if has_consent or folder.untrusted_target is None:
         return
-    for link in filter(os.path.islink, map(folder.path, [INDEX, *folder.notes])):
-        target = os.path.realpath(link)
-        is_projects_page = lies_in(target, project) and is_markdown(target)  # and not its .env, say
-        if not is_projects_page and not lies_in(target, os.path.realpath(place.path)):
-            raise ReachError(
-                "its index or a note is a link to an unrelated file, and may have come with a clone, so nothing "
-                "was written; look at its links, and if they are yours, give `archive` this folder's path"
-            )
+    with suppress(ReachError):
+        if choose_plan(folder, undo=False).new_index == folder.index:
+            return
+    raise ReachError(
+        f"{INDEX} is a symlink to {folder.untrusted_target}, and may have come with a clone, so nothing was written; "
+        "only if that file is meant to be the index, run `archive` on this one folder with --force"
+    )
 
 
 def require_own_name(folder: Folder) -> None:
@@ -1092,6 +1084,7 @@ if sys.platform == "win32":
     OPEN_EXISTING = 3
     OPEN_OR_CREATE = 4
     DELETE_ON_CLOSE = 0x04000000
+    FOLLOW_NO_SYMLINK = 0x00200000
     SHARING_VIOLATION = 32
 
     def open_unshared(path: str, access: int, sharing: int, creation: int, flags: int) -> int:
@@ -1114,7 +1107,8 @@ if sys.platform == "win32":
     def lock_directory(directory: str) -> int:
         """The lock is the open handle, not the file, so one that was left behind is simply taken over."""
         path = os.path.join(directory, LOCK_FILE)
-        return patiently(partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, DELETE_ON_CLOSE))
+        flags = DELETE_ON_CLOSE | FOLLOW_NO_SYMLINK  # or a symlink of that name would get its target deleted
+        return patiently(partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, flags))
 
     def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
         access = GENERIC_READ
@@ -1496,6 +1490,17 @@ def list_folder(root: str, unread: set[Problem]) -> tuple[list[str], list[str]]:
     return sorted(notes), sorted(conflict_copies)
 
 
+def untrusted_links(folder: str, names: Iterable[str]) -> list[str]:
+    """Return the names that are symlinks, unless the folder is the user's own.
+
+    A clone or a zip file can bring a memory folder, with links in it to any file of the user's.
+    """
+    links = [name for name in names if os.path.islink(path_of(folder, name))]
+    if links and is_users_own(folder):
+        return []
+    return links
+
+
 class Folder:
     """A memory folder. Of each note it keeps the frontmatter and, once they are asked for, the links."""
 
@@ -1538,6 +1543,18 @@ class Folder:
     def real_load(self) -> Load:
         return client_load(self, self.index, self.load)
 
+    @cached_property
+    def unquoted(self) -> set[str]:
+        """The notes that are untrusted symlinks. We look for names in them, and use none of their text."""
+        return set(untrusted_links(self.place.path, self.notes))
+
+    @cached_property
+    def untrusted_target(self) -> str | None:
+        """The file that the index leads to, if the index is an untrusted symlink."""
+        if untrusted_links(self.place.path, [INDEX]):
+            return os.path.realpath(self.path(INDEX))
+        return None
+
     def path(self, name: str) -> str:
         return self._prefix + to_disk(name)
 
@@ -1561,7 +1578,8 @@ class Folder:
         try:
             data, self.sizes[name] = read_start(self.path(name), MAX_SCAN)
         except (OSError, ReachError) as error:
-            self.unread.add(Problem(self.path(name), f"cannot be read: {cause_of(error)}"))
+            if not untrusted_links(self.place.path, [name]):  # such a link must not hold up the other notes
+                self.unread.add(Problem(self.path(name), f"cannot be read: {cause_of(error)}"))
             return b""
         return data
 
@@ -2145,7 +2163,9 @@ def describe_notes(folder: Folder) -> dict[str, str]:
     descriptions = {}
     openings = {}
     for name, frontmatter in folder.notes.items():
-        if description := scalar(field_in(frontmatter, "description")):
+        if name in folder.unquoted:
+            descriptions[name] = NO_DESCRIPTION
+        elif description := scalar(field_in(frontmatter, "description")):
             descriptions[name] = first_readable([description])
         else:
             _, body = folder.split(name, decode(folder.read(name)))
@@ -2188,8 +2208,11 @@ def is_standing_rule(name: str, frontmatter: str) -> bool:
     return bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
 
 
-def archive_order(name: str, frontmatter: str) -> tuple[bool, float, str]:
+def archive_order(folder: Folder, name: str) -> tuple[bool, float, str]:
     """A key that puts standing rules first, then the newest. It never depends on a file's time stamp."""
+    frontmatter = folder.notes[name]
+    if name in folder.unquoted:
+        frontmatter = ""
     written = seconds_of(field_in(frontmatter, "modified")) or seconds_of(name)
     return not is_standing_rule(name, frontmatter), -written, nfc(name)
 
@@ -2210,7 +2233,7 @@ def draft_archive(folder: Folder, load: Load) -> str:
     """The header and the entries that go with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
-    unnamed.sort(key=lambda name: (name in routes, archive_order(name, folder.notes[name])))
+    unnamed.sort(key=lambda name: (name in routes, archive_order(folder, name)))
     lines = [HEADER]
     for name in unnamed:
         lines.append(f"- `{spell(folder, name)}`: {folder.descriptions[name]}")
@@ -2603,6 +2626,7 @@ def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDet
         leftovers={line.line: line.text.rstrip() for line in leftovers},
         kept=[line.text for line in kept],
         is_first=is_ours(plan.new_archive) and not is_ours(folder.archive),
+        unquoted=[name for name in sorted(folder.unquoted) if spell(folder, name) in new_names],
     )
 
 
@@ -3580,6 +3604,10 @@ PROJECT_NAME = "CLAUDE_CODE_PROJECT_DIR_NAME"
 OUTSIDE_PROJECTS = os.sep  # a start at which only the user's and the managed settings hold
 YES = ("1", "true", "yes", "on")
 NO = ("0", "false", "no", "off")
+RELATIVE_CONFIG = (
+    "Claude Code takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory; "
+    "give an absolute path"
+)
 
 
 class Setting(NamedTuple):
@@ -3607,6 +3635,17 @@ def parse_json(text: str) -> list[Any]:
     return values
 
 
+def require_right_types(content: Json) -> None:
+    """Refuse a settings file in which a key that we read has the wrong type, as the client then drops all of it."""
+    fault = "has the wrong type, so Claude Code drops the whole file; correct it"
+    for key, expected_type in TYPE_BY_SETTING.items():
+        if key in content and not isinstance(content[key], expected_type):
+            raise ReachError(f"{key} {fault}")
+    blocks_reads = content.get("permissions", {}).get(BLOCK_READS, False)
+    if not isinstance(blocks_reads, bool):
+        raise ReachError(f"{BLOCK_READS} {fault}")
+
+
 def may_be_a_path(value: str) -> bool:
     return len(value) <= MAX_PATH and not re.search(CONTROL, value)
 
@@ -3624,13 +3663,15 @@ def shares_local_settings(root: str) -> bool:
 class Settings:
     """The client's settings files. Each is read once, and a broken one becomes a warning."""
 
-    def __init__(self) -> None:
+    def __init__(self, working_directory: str | None = None) -> None:
         self._faults: defaultdict[str, list[str]] = defaultdict(list)  # by file
         self.project_of = cache(locate_project)
         self._read = cache(self._read_file)
         self._project_files = cache(self._find_project_files)
         self.rules = cache(self._rules)
-        self.config = os.path.abspath(os.path.expanduser(os.environ.get("CLAUDE_CONFIG_DIR") or "~/.claude"))
+        written = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
+        self.is_config_relative = not os.path.isabs(written)  # as ~/x is too, since the client expands no ~ in it
+        self.config = os.path.abspath(os.path.join(working_directory or "", written))
         self.configs = {self.config}
         self._first_file = os.path.join(self.config, "settings.json")
         users = self._read(self._first_file)
@@ -3643,14 +3684,15 @@ class Settings:
             self.config = os.path.normpath(moved.value)
             self.configs.add(self.config)
         elif moved.value and "CLAUDE_CONFIG_DIR" in users:
-            fact = "Claude Code takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory"
-            self._faults[moved.file].append(f"{fact}; give an absolute path")
+            self._faults[moved.file].append(RELATIVE_CONFIG)
         self.user = os.path.join(self.config, "settings.json")
         drop_ins = glob(os.path.join(MANAGED_DIRECTORY, "managed-settings.d", "*.json"))
         self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json"), *sorted(drop_ins)]
 
     def warnings(self, start: str) -> Iterator[Problem]:
         """About the files that hold for a conversation that starts in this directory, and about no others."""
+        if self.is_config_relative:
+            yield Problem(os.environ.get("CLAUDE_CONFIG_DIR", ""), RELATIVE_CONFIG)
         for file in (self._first_file, self.user, *self._project_files(start), *self.managed):
             self._read(file)
             for fault in self._faults[file]:
@@ -3662,6 +3704,11 @@ class Settings:
                 f"its {MOVED} is {moved.value}, which has no {INDEX}, while this project has one in {own}; "
                 "if the project was renamed or cloned, set it to that folder",
             )
+
+    def folders_named_in(self, files: Iterable[str]) -> list[str]:
+        """Return each folder that one of these settings files gives as `autoMemoryDirectory`."""
+        moves = [self._read(file).get(MOVED, Setting()) for file in files]
+        return [move.value for move in moves if move.value]
 
     def _find_project_files(self, start: str) -> list[str]:
         project = self.project_of(start)
@@ -3689,6 +3736,7 @@ class Settings:
             content, *more = parse_json(decode(read_file(file) or b"")) or [{}]
             if more or not isinstance(content, dict):
                 raise ReachError("not a JSON object")
+            require_right_types(content)
         except FAILURES as error:
             self._faults[file].append(f"this settings file was ignored: {cause_of(error)}")
             return {}
@@ -3696,12 +3744,7 @@ class Settings:
 
     def _values_in(self, content: Json, file: str) -> Json:
         """The settings and variables that bear on memory."""
-        values = {}
-        for key, expected_type in TYPE_BY_SETTING.items():
-            if isinstance(content.get(key), expected_type):
-                values[key] = content[key]
-            elif content.get(key) is not None:
-                self._faults[file].append(f"{key} has the wrong type, and was ignored; correct it")
+        values = {key: content[key] for key in TYPE_BY_SETTING if key in content}
         if values.get(MOVED):
             values[MOVED] = self._folder_meant(values[MOVED], file)
         if values.pop("permissions", {}).get(BLOCK_READS) is True:  # and no other file can switch it off again
@@ -3720,6 +3763,31 @@ class Settings:
                 return path
         self._faults[file].append(f"Claude Code ignores this {MOVED}; give a folder that is absolute or under ~/")
         return ""
+
+
+def profiles_in(parent: str) -> list[str]:
+    """Return each directory here that is named like the client's own: .claude, .claude-work and so on."""
+    return sorted(glob(os.path.join(escape(parent), ".claude*")))
+
+
+def is_users_own(folder: str) -> bool:
+    """Tell whether a memory folder is plainly the user's own, so that its symlinks can be trusted.
+
+    It is if its real path is `projects/NAME/memory` or `agent-memory/NAME` in one of the client's directories,
+    or if the user's or the managed settings name it. How we came to the folder never counts.
+    """
+    settings = Settings()
+    configs = profiles_in(os.path.expanduser("~"))
+    if not settings.is_config_relative:  # a relative one lies in whichever project we are in
+        configs += settings.configs
+    parent, name = os.path.split(os.path.realpath(folder))
+    for config in configs:
+        if name == "memory" and same_place(os.path.dirname(parent), os.path.join(config, "projects")):
+            return True
+        if same_place(parent, os.path.join(config, "agent-memory")):
+            return True
+    users_files = [os.path.join(config, "settings.json") for config in configs]
+    return any(same_place(folder, named) for named in settings.folders_named_in(users_files + settings.managed))
 
 
 def folder_meant_by_outdated(moved: Setting) -> str | None:
@@ -3984,7 +4052,7 @@ class Finder:
 
     def __init__(self, here: str | None) -> None:
         self.here = here
-        self.settings = Settings()
+        self.settings = Settings(here)
         self.project_of = self.settings.project_of
         self.imports = Imports(self.settings)
         self.projects = os.path.join(self.settings.config, "projects")
@@ -4364,7 +4432,7 @@ def other_profiles(settings: Settings) -> list[str]:
     searched = {identity(os.path.join(config, "projects")) for config in settings.configs}
     profiles = {}
     for parent in os.path.expanduser("~"), os.path.dirname(settings.config):
-        for profile in sorted(glob(os.path.join(escape(parent), ".claude*"))):
+        for profile in profiles_in(parent):
             projects = os.path.join(profile, "projects")
             if identity(projects) not in searched and glob(os.path.join(escape(projects), "*", "memory", "*.md")):
                 profiles[identity(projects)] = profile
@@ -4639,6 +4707,7 @@ class Handover(NamedTuple):
     missing: list[str]  # the files that the destination lacks,
     missing_notes: int  # and how many of them are notes
     differing: list[str]
+    untrusted: list[str]  # the symlinks that the copy or the merge would go through, and that may be a stranger's
     may_fall_short: bool  # some kinds of `cp -n` skip a subfolder that the destination has already
     retirement: Retirement | None  # once nothing is missing, and only for an unused folder that the client made
 
@@ -4661,6 +4730,8 @@ def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
         used_by = uses[0].project or "every project"
     missing = list(missing_files(finder, stray.path, stray.destination))
     differing = list(differing_files(finder, stray.path, stray.destination))
+    untrusted = links_out_of(stray.path, untrusted_links(stray.path, missing + differing))
+    untrusted += links_out_of(stray.destination, untrusted_links(stray.destination, differing))
     samples = []
     if missing or differing:  # only then are they shown, and they may take a second read of every note
         samples = samples_of(old)
@@ -4678,9 +4749,17 @@ def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
         missing=missing,
         missing_notes=sum(name in old.notes for name in missing),
         differing=differing,
+        untrusted=sorted(set(untrusted)),
         may_fall_short=holds_any(stray.destination, *top_names),
         retirement=retirement,
     )
+
+
+def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
+    """Return the names that are symlinks to a file outside the folder."""
+    real_folder = os.path.realpath(folder)
+    links = [name for name in names if os.path.islink(path_of(folder, name))]
+    return [name for name in links if not lies_in(os.path.realpath(path_of(folder, name)), real_folder)]
 
 
 def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
@@ -4693,8 +4772,7 @@ def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
         return f"lies in the git checkout {checkout}"
     if is_linked_folder(default_path_of(finder, stray.path) or stray.path):
         return "is reached by a symlink"
-    links = filter(os.path.islink, (path_of(real, name) for name in finder.inventory_of(stray.path).files))
-    if any(not lies_in(os.path.realpath(link), real) for link in links):
+    if links_out_of(stray.path, finder.inventory_of(stray.path).files):
         return "has symlinks to files elsewhere"
     return None
 
@@ -4704,7 +4782,7 @@ def samples_of(folder: Folder) -> list[str]:
     names = sorted(folder.notes, key=lambda name: is_standing_rule(name, folder.notes[name]))
     samples = [folder.descriptions[name] for name in names]
     for line in users_lines(folder.load, *BODY):
-        if not starts_like(line.text, HEADING, RULE):
+        if not folder.untrusted_target and not starts_like(line.text, HEADING, RULE):
             words = re.sub(BULLET_OR_LINK, r"\g<text>", line.text[:MAX_PATH].strip())
             samples.append(first_readable([words]))
     return [sample for sample in dict.fromkeys(samples) if sample != NO_DESCRIPTION][:MOST_SAMPLES]
@@ -4819,7 +4897,6 @@ def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
         place = place._replace(
             project=folder.project or place.project,
             discovered=folder.discovered,
-            named=folder.named,
             needs_index=folder.needs_index,
         )
     else:
@@ -4946,7 +5023,7 @@ def meaning_without_index(finder: Finder, path: str) -> Meaning:
 
 
 def meaning_of_folder(finder: Finder, path: str) -> Meaning:
-    return Meaning(path, "folder", finder.place_of(path)._replace(named=True))
+    return Meaning(path, "folder", finder.place_of(path))
 
 
 def meaning_of_project(finder: Finder, directory: str) -> Meaning:
@@ -5031,10 +5108,7 @@ def was_retired(folder: str) -> bool:
 
 def argument_for(finder: Finder, place: Place, start: str | None = None) -> str:
     """What to type for the same report on a folder: its project, the `start` in that, its path, or its index."""
-    arguments = [place.project, start, place.path]
-    if place.named and checkout_holding(place):  # by its project, `archive` might refuse it for its links
-        arguments = [place.path]
-    for argument in filter(None, arguments):
+    for argument in filter(None, [place.project, start, place.path]):
         meant = sole_place(finder, meaning_of(finder, argument))
         if meant and same_place(meant.path, place.path) and meant.findings == place.findings:
             return argument
@@ -6288,6 +6362,14 @@ def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> I
         )
         yield check_again
         return
+    if links := handover.untrusted:
+        yield (
+            f"A copy or a merge would go through {counted(len(links), 'symlink')} that may have come with a clone"
+            f"{out.listed(links)}. See where each leads, in both folders. If it is a note of yours, put a copy of "
+            "that note in the link's place. If not, move the link itself out of the folder.",
+        )
+        yield check_again
+        return
     if handover.missing:
         yield copy_advice(handover), copy_command(handover.stray.path, handover.stray.destination)
     if handover.differing or handover.may_fall_short:
@@ -6366,7 +6448,11 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
     offer_archive(out, options, run)
     if run.retirement:
         out.step(*retire_step(out, run.retirement, "Only if its project is gone for good, retire it:"))
-    if needs_an_edit(audit):
+    if needs_an_edit(audit) and audit.untrusted_target:  # an agent would copy and rewrite that file
+        target = out.file_or_note(audit.path, audit.untrusted_target)
+        fact = f"{INDEX} is a symlink to {target}, and may have come with a clone."
+        out.prose(f"{fact} Edit that file only if it is meant to be the index.", "yellow")
+    elif needs_an_edit(audit):
         request = edit_request(options, audit.path, run.arguments[audit.path])
         out.step("To have your agent edit the index, paste this into Claude Code:", request)
 
@@ -6550,6 +6636,9 @@ def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
         remarks += remarks_on_index(out, archived, is_done)
     if archived.details.removed and (not has_failed or did_change(archived, ARCHIVE)):
         remarks.append(removed_text(archived.details.removed, is_done))
+    if (links := archived.details.unquoted) and has_work(archived) and not has_failed:
+        fact = counted(len(links), "note is a symlink, and is", "notes are symlinks, and are")
+        remarks.append(f"{fact} listed by name alone, never quoted{out.listed(links)}")
     return remarks
 
 
@@ -7050,7 +7139,7 @@ def build_parser() -> Parser:
     to_check("--baseline", metavar="REPORT.json", help="fail only on what got worse since this --json report")
     to_check("--prefix", action="append", default=[], metavar="P", help="what a path_prefix matches in a LISTING.json")
     to_archive("--apply", action="store_true", help="write, with backups; without this it is a preview")
-    to_archive("--force", action="store_true", help="replace an archive file that this tool did not make")
+    to_archive("--force", action="store_true", help="replace another's archive file, or edit a symlinked index")
     to_archive("--undo", action="store_true", help="take out the archive, and the index line that links to it")
     return parser
 
@@ -7278,14 +7367,13 @@ def distinct(places: Iterable[Place]) -> list[Place]:
     """Each real folder once, as it was first given, unless only a later project shows that it is memory."""
     kept = []
     for mentions in group_by(lambda place: identity(place.path), places).values():
-        place = min(mentions, key=lambda mention: (mention.loader == "import", len(mention.findings)))
-        kept.append(place._replace(named=any(mention.named for mention in mentions)))
+        kept.append(min(mentions, key=lambda mention: (mention.loader == "import", len(mention.findings))))
     return kept
 
 
 def scope_of_pair(finder: Finder, pair: Stray) -> Scope:
     """Neither folder needs an index, and the project's need not exist."""
-    both = [finder.place_of(pair.path)._replace(named=True), finder.place_of(pair.destination, pair.project)]
+    both = [finder.place_of(pair.path), finder.place_of(pair.destination, pair.project)]
     places = [place._replace(needs_index=False) for place in both if holds_memory(place.path)]
     return Scope(places, projects=[], failures=[], without_memory=[], pair=pair)
 
@@ -7323,7 +7411,7 @@ def starts_concerned(finder: Finder, scope: Scope, options: Options) -> Iterator
     for place in scope.places:
         if place.project:
             projects.append(place.project)
-        elif place.named:
+        elif not place.discovered:
             home = os.path.expanduser("~")
             projects += [holder for holder in finder.projects_holding(place.path) if not same_place(holder, home)]
     if scope.pair and scope.pair.project:
@@ -7356,7 +7444,7 @@ def find_unchecked(finder: Finder, scope: Scope, options: Options) -> list[Place
     starts = dict.fromkeys(start for project in projects for start in (project, finder.project_of(project).root))
     folders = {identity(os.path.join(folder, INDEX)): folder for folder in imported_folders(finder, starts)}
     checked = {identity(os.path.join(place.path, INDEX)) for place in scope.places}
-    return [finder.place_of(folder)._replace(named=True) for key, folder in folders.items() if key not in checked]
+    return [finder.place_of(folder) for key, folder in folders.items() if key not in checked]
 
 
 class Steps(NamedTuple):

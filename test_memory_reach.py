@@ -2015,9 +2015,12 @@ if not WINDOWS:  # there a symlink takes a privilege
 
 
 class LinksAndModes(Case):
+    def users_folder(self, files):
+        return write(self.memory_of(self.home / str(next(self.numbers))), files)
+
     def test_a_linked_index_stays_linked(self):
         for link in LINKS:
-            folder = self.folder({"lost.md": ""})
+            folder = self.users_folder({"lost.md": ""})
             real = self.folder({"real": "# T\n"}) / "real"
             link(real, folder / INDEX)
             self.apply(folder)
@@ -2028,7 +2031,7 @@ class LinksAndModes(Case):
 
     def test_a_note_that_is_a_link_to_the_index_is_not_described_by_our_line(self):
         for link, index in itertools.product(LINKS, ["First\n", "# T\n---\ndescription: First\n---\n"]):
-            folder = self.folder({INDEX: index})
+            folder = self.users_folder({INDEX: index})
             link(folder / INDEX, folder / "README.md")
             for _ in range(2):
                 self.apply(folder)
@@ -2131,53 +2134,158 @@ class LinksAndModes(Case):
 class Clones(Case):
     """A repository can bring a memory folder with it, and that can hold links to anywhere."""
 
+    SECRET = "a secret\n"
+
     def clone(self, name, target):
         project = write(self.home / f"clone{next(self.numbers)}", {".git/HEAD": "", "docs/page.md": "# Ours\n"})
-        write(self.home, {"private.md": "a secret\n"})
+        write(self.home, {"private.md": self.SECRET})
         folder = write(project / ".claude/agent-memory/x", ONE_BURIED)
         (folder / name).unlink()
         (folder / name).symlink_to(project / target)
         os.chdir(project)
         return folder
 
-    def test_a_link_out_of_the_project_is_refused_unless_the_folder_is_named(self):
-        for name, target in (INDEX, "../private.md"), ("lost.md", "../private.md"), ("lost.md", ".git/HEAD"):
-            folder = self.clone(name, target)
+    def strangers_folders(self, name):
+        """For each way in which a folder can arrive: its project, and the folder, in which `name` is a link."""
+        for layout in "clone", "worktree", "unzipped", "beside", "default", "lookalike", "nested":
+            home = self.folder({"private.md": self.SECRET}, "home")
+            project = write(home / "project", {})
+            folder = project / "notes"
+            if layout == "worktree":
+                project = self.repository(f"{home.parent.name}/home/main")[1]
+                folder = project / "notes"
+            elif layout == "unzipped":
+                write(home, {".git/HEAD": ""})
+            else:
+                write(project, {".git/HEAD": ""})
+            default = home / self.memory_of(project).relative_to(self.home)
+            write(default.parent, {"first.jsonl": ""})
+            if layout == "beside":
+                folder = home / "Downloads/notes"
+            elif layout == "default":
+                default.symlink_to(folder)
+            elif layout == "lookalike":
+                folder = project / ".claude/projects/x/memory"
+            elif layout == "nested":
+                folder = home / ".claude/plugins/x/agent-memory/x"
+            self.settings(project, autoMemoryDirectory=str(folder))
+            write(folder, {**ONE_BURIED, "other.md": "third\n"})
+            (folder / name).unlink()
+            (folder / name).symlink_to(home / "private.md")
+            os.chdir(project)
+            with mock.patch.dict(os.environ, HOME=str(home)):
+                yield project, folder
+
+    def test_a_linked_index_is_refused_by_every_route(self):
+        for project, folder in self.strangers_folders(INDEX):
+            refusal = f"MEMORY.md is a symlink to {(folder / INDEX).resolve()}"
+            before = contents(self.root)
+            for args in [], [project], [folder], [folder / INDEX], ["--all"], ["--all", "--force"]:
+                self.assert_refused(refusal, "archive", *args)
+                self.assert_refused(refusal, "archive", *args, "--apply")
+            for args in [], ["--all"], [folder]:
+                told = self.process("archive", "--apply", "--hook", *args).out
+                self.assertIn(refusal, told)
+                self.assertNotRegex(told, r"memory_reach.py archive [^\\]*--force")
+            with self.assertRaisesRegex(memory_reach.ReachError, refusal):
+                memory_reach.archive(memory_reach.find_folders(everywhere=True)[0], apply=True, force=True)
+            self.assertEqual(contents(self.root), before)
+
+    def test_a_linked_note_is_listed_by_name_and_never_quoted(self):
+        lines = ["- `lost.md`: (no description)\n", "- `other.md`: third\n"]
+        for project, folder in self.strangers_folders("lost.md"):
+            self.assertIn("1 note is a symlink, and is listed by name alone", self.cli("archive", folder).out)
+            self.assertNotIn("lost", self.cli("archive", folder, "--show", 0).out)
+            for args in ["--hook", project], ["--all"], [], [folder], [folder, "--force"]:
+                self.assertNotIn("secret", self.cli("archive", "--apply", *args, code=0).out)
+                self.assertEqual(text_of(folder / ARCHIVE), HEADER + "".join(lines))
+                self.apply(folder, "--undo")
+
+    def test_a_linked_note_decides_neither_the_order_nor_another_description(self):
+        folder = self.folder({INDEX: "", "a.md": "a secret\nmore\n"})
+        (folder / "z.md").symlink_to(self.folder({"x": "---\ntype: user\n---\na secret\n"}) / "x")
+        self.apply(folder)
+        self.assertEqual(text_of(folder / ARCHIVE), HEADER + "- `a.md`: a secret\n- `z.md`: (no description)\n")
+
+    def test_a_linked_note_still_leads_to_others_and_holds_nothing_up_if_it_cannot_be_read(self):
+        folder = self.clone("a.md", "../private.md")
+        write(self.home, {"private.md": "lost.md"})
+        self.assertEqual(self.steps(folder), {"a.md": 1, "lost.md": 2})
+        with unreadable("a.md"):
+            self.assertEqual(self.apply(folder)["beyond_before"], 1)
+
+    def test_text_that_an_earlier_run_quoted_leaves_the_archive(self):
+        folder = self.clone("lost.md", "../private.md")
+        write(folder, {ARCHIVE: HEADER + "- `lost.md`: a secret\n"})
+        self.apply("--all")
+        self.assertEqual(text_of(folder / ARCHIVE), HEADER + "- `lost.md`: (no description)\n")
+
+    def test_that_refusal_comes_before_any_other(self):
+        for target, files in [
+            ("text\n", {ARCHIVE: "not ours"}),
+            ("<<<<<<< a\n=======\n>>>>>>> b\n", {}),
+            ("\0binary", {}),
+            ("x" * 4 * 2**20, {}),
+        ]:
+            folder = write(self.clone(INDEX, "../private.md"), files)
+            write(self.home, {"private.md": target})
+            self.assert_refused("is a symlink to", "archive", folder, "--apply")
+
+    def test_force_lifts_it_for_a_picked_folder_whose_archive_is_then_kept_up_and_undo_needs_none(self):
+        folder = self.clone(INDEX, "docs/page.md")
+        self.assertIn("which is a link to", self.cli("archive", folder, "--force").out)
+        self.apply(folder, "--force")
+        self.assertEqual(text_of(Path("docs/page.md")), f"# Ours\n{POINTER}\n")
+        write(folder, {"new.md": ""})
+        self.assertIn("now lists 3 notes", self.hook("archive", "--apply", "--all", stdin="")["systemMessage"])
+        self.apply("--all", "--undo")
+        self.assertEqual((text_of(Path("docs/page.md")), (folder / INDEX).is_symlink()), ("# Ours\n", True))
+
+    def test_no_agent_is_asked_to_edit_a_linked_index(self):
+        folder = self.clone(INDEX, "../private.md")
+        write(self.home, {"private.md": filler(300)})
+        told = self.cli("check", folder).out
+        self.assertIn(f"MEMORY.md is a symlink to {self.home / 'private.md'}", told)
+        self.assertNotIn("paste", told)
+
+    def test_no_copy_and_no_merge_goes_through_such_a_link(self):
+        shop = write(self.home / "shop", {})
+        for name in INDEX, "lost.md":
+            folder = self.clone(name, "../private.md").rename(Path.cwd() / "notes")
             self.settings(Path.cwd(), autoMemoryDirectory=str(folder))
-            for args in ["--all"], [], ["."]:
-                self.assert_refused("link to an unrelated file", "archive", *args, "--apply", "--force")
-            self.assertIn("unrelated file", self.hook("archive", "--apply", stdin="")["systemMessage"])
-            with self.assertRaisesRegex(memory_reach.ReachError, "unrelated file"):
-                memory_reach.archive(memory_reach.find_folders(everywhere=True)[0], apply=True)
-            self.assertFalse((folder / ARCHIVE).exists())
-            self.assertIn("archive --all", self.hook("check", "--all", stdin="")["systemMessage"])
-            preview = self.cli("archive", folder).out
-            self.assertEqual("a link to" in preview, name == INDEX)
-            self.assertRegex(preview, r"agent-memory/x --apply\n\Z")
-            self.assertEqual(self.apply(folder, "--all")["beyond_after"], 0)
+            for pair in [folder, shop], [self.folder(ONE_BURIED), Path.cwd()]:
+                told = self.cli("check", *pair).out
+                self.assertIn(f"go through 1 symlink that may have come with a clone: {name}.", told)
+                self.assertNotRegex(told, "secret|cp -|paste")
+            (folder / name).unlink()
+            self.assertIn("cp -", self.cli("check", write(folder, {name: "a copy"}), shop).out)
 
-    def test_so_is_one_in_a_folder_that_is_in_the_project_by_either_of_its_paths(self):
-        folder = self.clone("lost.md", "../private.md")
-        write(self.memory_of(Path.cwd()).parent, {})
-        self.memory_of(Path.cwd()).symlink_to(folder)
-        self.assert_refused("link to an unrelated file", "archive", "--apply")
-        folder = self.clone("lost.md", "../private.md")
-        folder.symlink_to(folder.rename(self.home / "dotfiles"))
+    def assert_links_are_followed(self, folder):
+        dotfiles = self.folder({INDEX: "", "lost.md": "mine\n"})
+        write(folder, {})
+        for name in INDEX, "lost.md":
+            (folder / name).symlink_to(dotfiles / name)
+        self.hook("archive", "--apply", folder)
+        self.assertEqual(text_of(dotfiles / INDEX), POINTER + "\n")
+        self.assertEqual(text_of(folder / ARCHIVE), HEADER + "- `lost.md`: mine\n")
+
+    def test_the_users_own_folders_may_link_anywhere(self):
+        os.environ["CLAUDE_CONFIG_DIR"] = str(self.root / "config")
+        (self.home / ".claude-stowed").symlink_to(write(self.home / "dotfiles/claude", {}))
+        (write(self.home / ".claude-half", {}) / "projects").symlink_to(write(self.home / "dotfiles/projects", {}))
+        for config in "../config", ".claude", ".claude-work", ".claude-stowed", ".claude-half":
+            self.assert_links_are_followed((self.home / config / "projects/-x/memory").resolve())
+            self.assert_links_are_followed(self.home / config / "agent-memory/helper")
+        for file in "config/settings.json", "home/.claude-work/settings.json", "managed/managed-settings.json":
+            folder = self.folder({})
+            write(self.root, {file: json.dumps({"autoMemoryDirectory": str(folder)})})
+            self.assert_links_are_followed(folder)
+
+    def test_a_relative_config_directory_makes_no_folder_the_users_own(self):
+        folder = self.clone(INDEX, "../private.md")
         self.settings(Path.cwd(), autoMemoryDirectory=str(folder))
-        self.assert_refused("link to an unrelated file", "archive", "--apply")
-
-    def test_a_link_within_the_project_or_within_a_linked_folder_is_fine(self):
-        self.clone(INDEX, "docs/page.md")
-        self.assertEqual(self.apply("--all")["listed"], 2)
-        folder = self.clone("lost.md", "../dotfiles/a.md")
-        folder.symlink_to(folder.rename(self.home / "dotfiles"))
-        self.assertEqual(self.apply("--all")["listed"], 1)
-
-    def test_the_clients_own_folders_may_link_anywhere(self):
-        for project in self.home, write(self.home / "shop", {}):
-            memory = write(self.memory_of(project), {"lost.md": ""})
-            (memory / INDEX).symlink_to(self.folder({INDEX: ""}) / INDEX)
-            self.assertEqual(self.apply(project)["listed"], 1)
+        os.environ["CLAUDE_CONFIG_DIR"] = ".claude"
+        self.assertIn("is a symlink to", self.cli("archive", "--apply", code=2).err)
 
     def test_a_link_among_the_backups_is_no_backup(self):
         folder = self.clone("a.md", "docs/page.md")
@@ -2919,6 +3027,16 @@ PROJECT_SWITCHES = [
     ({}, {"env": {"CLAUDE_CODE_SIMPLE": "1"}}, {}, True),
     ({"env": {"CLAUDE_CODE_SAFE_MODE": "1"}}, {"env": {"CLAUDE_CODE_SAFE_MODE": "0"}}, {}, False),
 ]
+# What else a settings file holds, and whether the client then still follows it. RealClient checks these too.
+SETTING_TYPES = [
+    ({"autoMemoryEnabled": "false"}, False),
+    ({"autoMemoryEnabled": None}, False),
+    ({"env": None}, False),
+    ({"env": []}, False),
+    ({"permissions": None}, False),
+    ({"permissions": {"blockReadsOutsideWorkingDirectories": "true"}}, False),
+    ({"env": {"A": 1, "B": None}, "permissions": {}, "autoMemoryEnabled": True}, True),
+]
 
 
 class FolderCase(Case):
@@ -3285,6 +3403,27 @@ class Settings(FolderCase):
             write(project / ".claude", {"settings.json": text})
             self.assertEqual(self.chosen(project), memory)
             self.assertRegex(self.cli("check", code=0).err, r"\Amemory-reach: warning: .*settings.json.*\n\Z")
+
+    def test_a_key_of_the_wrong_type_drops_the_whole_file(self):
+        project, default = self.project("shop")
+        moved = write(self.home / "moved", HEALTHY)
+        for directory, (values, is_followed) in itertools.product([self.home, project], SETTING_TYPES):
+            with self.subTest(values, directory=directory):
+                self.settings(directory, **MOVED, **values)
+                self.assertEqual(self.chosen(project), moved if is_followed else default)
+                self.assertEqual("has the wrong type" in self.cli("check").err, not is_followed)
+                self.settings(directory)
+        self.settings(project, autoMemoryDirectory=None, autoMemoryEnabled=False)
+        self.assertEqual(self.findings(), [])
+
+    def test_a_tilde_in_the_config_variable_is_taken_literally(self):
+        project, default = self.project("shop")
+        write(self.home / "config" / default.relative_to(self.config), HEALTHY)
+        literal = write(project / "~/config" / default.relative_to(self.config), ONE_BURIED)
+        os.environ["CLAUDE_CONFIG_DIR"] = "~/config"
+        self.assertIn(str(literal), self.hook("check", stdin=json.dumps({"cwd": str(project)}))["systemMessage"])
+        self.assertEqual(self.chosen(project), literal)
+        self.assertRegex(self.cli("check").err, "~/config: .*CLAUDE_CONFIG_DIR literally.*give an absolute path")
 
     def test_memory_that_is_switched_off_is_stranded(self):
         memory = write(self.memory_of(self.home), HEALTHY)
@@ -5935,13 +6074,13 @@ class Library(Case):
         fields = {
             "Archived": "path listed beyond_before after changes details findings as_loaded imported_by",
             "Audit": "path project subagent index_size counts notes buried named_past_cut findings "
-            "other_unit unread lines_not_loaded imported_by has_cut",
+            "other_unit unread lines_not_loaded imported_by has_cut untrusted_target",
             "Counts": "notes in_index via_file in_archive beyond no_route",
             "Finding": "code file line message private fact spots advice",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
-            "Place": "path project findings discovered named imported_by loader subagent needs_index",
-            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first",
+            "Place": "path project findings discovered imported_by loader subagent needs_index",
+            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first unquoted",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
             "Route": "steps via",
@@ -6378,6 +6517,20 @@ class RealClient(RandomHomeCase):
         self.settings(self.project, "settings.local.json", **MOVED)
         self.git(self.project, "init")
         self.assertIn("n1.md", self.prompt(self.project))
+
+    def test_a_settings_file_is_dropped_as_we_say(self):
+        self.marked(self.memory_of(self.project))
+        self.marked(self.home / "moved")
+        for values, _ in SETTING_TYPES:
+            with self.subTest(values):
+                self.settings(self.project, **MOVED, **values)
+                self.assert_same_folder(self.project)
+
+    def test_a_tilde_in_the_config_variable_is_taken_as_we_say(self):
+        for top in self.home, self.project / "~":
+            self.marked(top / "config" / self.memory_of(self.project).relative_to(self.config))
+        os.environ["CLAUDE_CONFIG_DIR"] = "~/config"
+        self.assert_same_folder(self.project)
 
     def test_the_users_env_block_moves_the_config_as_we_say(self):
         config = self.root / "config"
