@@ -494,6 +494,8 @@ def choose_plan(folder: Folder, undo: bool) -> Plan:
     is_needless = (is_unasked and not folder.reach().beyond) or (undo and not has_anything_to_undo(folder))
     if folder.index is None or is_needless:
         return Plan(folder.index, folder.archive)
+    if not undo and not is_text(folder.index):
+        raise ReachError(f"{NOT_TEXT.fact}, so nothing was written; unlock it first, or save it as UTF-8")
     if line := merge_conflict_line(folder.index):
         raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
     if not undo:
@@ -509,8 +511,12 @@ def has_anything_to_undo(folder: Folder) -> bool:
 def plan_archive(folder: Folder, unit: Unit) -> Plan:
     """One pointer line in the index, and an archive that lists each note which that index will not name."""
     index = IndexText(folder.index or b"")
+    is_untouched = not index.our_line and not is_ours(folder.archive)
+    if folder.loader == "import" and is_untouched and folder.notes.keys() <= folder.at_step_one:
+        return Plan(folder.index, folder.archive)
+
     new_index = index.without_pointer
-    named = folder.named_in(folder.load_of(new_index, unit).loaded)
+    named = folder.named_in(folder.load_with_cut(new_index, unit).loaded)
     would_be_empty = folder.notes.keys() <= named and not text_to_carry(folder.archive_lines)
     user_links_to_it = ARCHIVE in named
     must_stay = user_links_to_it and is_ours(folder.archive)  # or that link would lead nowhere
@@ -521,7 +527,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     if index.our_line or not user_links_to_it:  # the user's link spares a new line, but one of ours stays
         new_index = place_pointer(folder, index)
 
-    own_text = draft_archive(folder, folder.load_of(new_index, unit))
+    own_text = draft_archive(folder, folder.load_with_cut(new_index, unit))
     as_it_is = (folder.archive or b"").replace(b"\r\n", b"\n")  # git's autocrlf changes line ends
     if as_it_is == with_their_text(own_text, folder.archive_lines):  # nothing moves, so no remark needs a name
         return Plan(new_index, folder.archive)
@@ -1561,6 +1567,15 @@ class Folder:
     def load_of(self, index: bytes | None, unit: Unit) -> Load:
         return load_index(index or b"", unit, self.loader)
 
+    def load_with_cut(self, index: bytes | None, unit: Unit) -> Load:
+        """Load an index as auto memory, even if only an import loads it here.
+
+        Every archive is planned this way. Another machine, or a project that we do not know, may cut this index.
+        """
+        if self.loader == "import":
+            return load_index(index or b"", unit, "project")
+        return self.load_of(index, unit)
+
     def reach(self) -> Reach:
         """With the index and the archive as they were read."""
         return self.reach_with(self.load, self.archive)
@@ -2583,7 +2598,7 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
     """The index with the pointer where it loads, and where it neither hides a line nor uncovers one."""
     dropped = dropped_words(index.without_pointer)
     for placed in index.placements():
-        load = folder.load_of(placed, "bytes")
+        load = folder.load_with_cut(placed, "bytes")
         if load.is_too_large:
             raise ReachError(f"{INDEX} would be over {MAX_INDEX // MIB} MiB, so none of it would load; shorten it")
         keeps_meaning = folder.loader == "subagent" or dropped_words(placed) == dropped
@@ -2702,7 +2717,7 @@ WORDING_BY_CODE: dict[Code, Wording] = {
     "encoding": Wording(
         "file is not UTF-8 text",
         "files are not UTF-8 text",
-        "Save each as UTF-8. Until then, its text and its links may be garbled.",
+        "Save each as UTF-8, unless it is encrypted. Until then, its text and its links may be garbled.",
     ),
     "partly-scanned": Wording(
         f"note is over {MAX_SCAN // MIB} MiB",
@@ -2732,6 +2747,14 @@ def new_finding(code: Code, fact: str, advice: str, *spots: Spot, file: str = IN
         return Finding(code, file, None, f"{fact}. {advice}", False, fact, spots, advice)
     details = "; ".join(f"{file_and_line(file, spot.line)}, {spot.text}" for spot in spots)
     return Finding(code, file, spots[0].line, f"{fact} ({details}). {advice}", False, fact, spots, advice)
+
+
+NOT_TEXT = new_finding(
+    "encoding",
+    f"{INDEX} is not text, and may be encrypted",
+    "If it is encrypted, as by git-crypt, unlock it and do not edit it. Should it start with a line about the "
+    "archive, `archive --undo --apply` takes that out first. If it is UTF-16, save it as UTF-8.",
+)
 
 
 def one_of_many(code: Code, file: str, line: int | None, text: str) -> Finding:
@@ -2768,6 +2791,11 @@ def has_code(findings: Iterable[Finding], *codes: Code) -> bool:
 
 def is_stranded(findings: Iterable[Finding]) -> bool:
     return has_code(findings, "stranded")
+
+
+def can_archive_help(findings: Collection[Finding]) -> bool:
+    """Tell whether an archive could bring this folder's notes back: something loads its index, and that is text."""
+    return not is_stranded(findings) and NOT_TEXT not in findings
 
 
 # ======================================================================================
@@ -2972,8 +3000,22 @@ def merge_conflict_line(index: bytes) -> int | None:
     return None
 
 
+def is_text(index: bytes | None) -> bool:
+    """Tell whether an index is text. A NUL in its first line says no, as in a file that git-crypt has locked.
+
+    Our own line does not count, since versions before 0.8.0 put it above such bytes.
+    """
+    text = decode(index or b"")
+    if "\0" not in text:  # as in nearly every index, and far quicker than the search for our line
+        return True
+    first_line, _, _ = without_our_lines(text).partition("\n")
+    return "\0" not in first_line
+
+
 def all_findings(folder: Folder) -> Iterator[Finding]:
     yield from blocking_findings(folder)
+    if not is_text(folder.index):  # any other finding would be about ciphertext, and its advice would destroy that
+        return
     yield from encoding_findings(folder)
     yield from cut_findings(folder)
     yield from hidden_findings(folder)
@@ -3002,7 +3044,9 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     yield from folder.place.findings
     if folder.index is None and folder.notes:
         yield Obstacle(f"there is no {INDEX}", missing_index_advice(folder.place.path)).as_finding()
-    if line := merge_conflict_line(folder.index or b""):
+    if not is_text(folder.index):
+        yield NOT_TEXT
+    elif line := merge_conflict_line(folder.index or b""):
         advice = "Keep the lines that you want, and delete the markers."
         yield new_finding("merge-conflict", f"{INDEX} holds git's conflict markers", advice, Spot(line, "the first"))
 
@@ -3857,7 +3901,7 @@ def is_move_distrusted(rules: Rules) -> bool:
 
 
 # An import has no cut, but it loads only in some conversations, by approvals and settings that we cannot all see.
-# So it lifts the cut only of an index that is nobody's memory. One that we miss leaves the usual cut.
+# So it lifts the cut only in `check`, and only of an index that is nobody's memory. If we miss it, the cut stays.
 
 INSTRUCTION_FILES = ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
 IMPORT_DEPTH = 4  # the client follows no fifth import in a row
@@ -4730,6 +4774,8 @@ def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
         used_by = uses[0].project or "every project"
     missing = list(missing_files(finder, stray.path, stray.destination))
     differing = list(differing_files(finder, stray.path, stray.destination))
+    if INDEX in differing and not (is_text(old.index) and is_text(read_file(os.path.join(stray.destination, INDEX)))):
+        raise ReachError(f"one folder's {NOT_TEXT.fact}, so the two cannot be merged; unlock it first")
     untrusted = links_out_of(stray.path, untrusted_links(stray.path, missing + differing))
     untrusted += links_out_of(stray.destination, untrusted_links(stray.destination, differing))
     samples = []
@@ -6041,7 +6087,7 @@ def finding_groups(findings: Iterable[Finding]) -> Iterable[list[Finding]]:
 def heading_of(group: Sequence[Finding]) -> str:
     """It names no note."""
     first = group[0]
-    if wording := WORDING_BY_CODE.get(first.code):
+    if first != NOT_TEXT and (wording := WORDING_BY_CODE.get(first.code)):
         return f"{first.code}: {counted(len(group), wording.one, wording.many)}"
     return f"{first.code}: {first.fact}"
 
@@ -6161,7 +6207,9 @@ def severity(audit: Audit) -> tuple[int, int]:
 
 
 def troubles_of(audit: Audit) -> Iterator[Phrase]:
-    codes = Counter(finding.code for finding in audit.findings)
+    codes = Counter(finding.code for finding in audit.findings if finding != NOT_TEXT)
+    if NOT_TEXT in audit.findings:
+        yield Phrase("index may be encrypted", "red")
     if codes["stranded"]:
         yield Phrase("never loaded", "red")
     if codes["no-project"]:
@@ -6426,7 +6474,7 @@ MOST_STRANDED = 3  # for which a run on several folders gives a command
 
 
 def needs_an_edit(audit: Audit) -> bool:
-    return loads_here(audit) and any(finding.file == INDEX for finding in audit.findings)
+    return loads_here(audit) and any(finding.file == INDEX and finding != NOT_TEXT for finding in audit.findings)
 
 
 def needs_more_than_archive(audit: Audit) -> bool:
@@ -6434,7 +6482,7 @@ def needs_more_than_archive(audit: Audit) -> bool:
 
 
 def offer_archive(out: Screen, options: Options, run: Run) -> None:
-    worth_it = [audit for audit in run.audits if not is_stranded(audit.findings)]
+    worth_it = [audit for audit in run.audits if can_archive_help(audit.findings)]
     folders = [audit.path for audit in worth_it if audit.buried or has_code(audit.findings, "stale-archive")]
     aim = "bring the archive up to date"
     if any(audit.buried for audit in worth_it):
@@ -6940,7 +6988,7 @@ class News(NamedTuple):
 
 
 def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[News]:
-    if was_changed(archived) and archived.listed and not is_stranded(archived.findings):
+    if was_changed(archived) and archived.listed:
         fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"{archived.beyond_before} buried before, {archived.beyond_after} now"
         yield News(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
@@ -6959,7 +7007,7 @@ def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[N
 
 def is_left_buried(report: Report) -> bool:
     """Whether it has buried notes that an archive would bring back."""
-    return bool(report.reach.beyond) and not is_stranded(report.findings)
+    return bool(report.reach.beyond) and can_archive_help(report.findings)
 
 
 def findings_to_tell(report: Report) -> list[Finding]:
@@ -7267,7 +7315,7 @@ def state_report(place: Place, options: Options) -> Report:
     else:
         findings = list(blocking_findings(folder))
     reach = Reach(0, 0, 0)
-    if folder.index is not None:
+    if folder.index is not None and is_text(folder.index):
         reach = folder.reach()
     return Report(
         place.path, reach=reach, findings=findings, imported_by=place.imported_by, unread=sorted(folder.unread)
@@ -7276,10 +7324,14 @@ def state_report(place: Place, options: Options) -> Report:
 
 def repair_report(place: Place, options: Options) -> Report:
     """What a hook's `archive` did, and how the folder then stands."""
+    if is_stranded(place.findings):  # the person may have switched memory off, so the folder is left alone
+        return state_report(place, options)
     repair = attempt(archive_report, place, options)
     if options.apply and repair.archived and repair.archived.as_loaded:
         return repair._replace(reach=repair.archived.as_loaded)
     state = attempt(state_report, place, options)
+    if NOT_TEXT in state.findings:  # the refusal would only say the same again
+        return state
     return state._replace(archived=repair.archived, error=repair.error or state.error)
 
 

@@ -6,7 +6,7 @@ MEMORY_REACH_CLAUDE=BINARY    also check the rules against that Claude Code bina
 The sections, each under a banner, and their classes:
 
     Fixtures     Case, which all build on, Retries, and the texts that users have stored
-    Reading      LoadCut, WideScripts, Pointers, Prefilter, Findings, RealFiles, Limits
+    Reading      LoadCut, WideScripts, Pointers, Prefilter, Findings, RealFiles, EncryptedIndexes, Limits
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
@@ -1122,6 +1122,45 @@ class RealFiles(Case):
             self.assertRegex(run.out, r"\A[ -~\n]+\Z")
         self.assertEqual(set(self.steps(folder).values()), {2})
         self.assertEqual(len(re.findall(r"(?m)^- `[^`]+`: \[31m  語$", text_of(folder / ARCHIVE))), len(names))
+
+
+class EncryptedIndexes(Case):
+    LOCKED = b"\0GITCRYPT\0" + b"\xf3\x91 [a](gone.md)\n" * 300
+
+    def setUp(self):
+        super().setUp()
+        self.memory = write(self.memory_of(self.root), {INDEX: self.LOCKED, "a.md": self.LOCKED})
+
+    def test_an_index_whose_first_line_holds_a_nul_is_refused(self):
+        for index in self.LOCKED, "# T\n".encode("utf-16-le"), "a\0\n".encode("utf-16"):
+            write(self.memory, {INDEX: index})
+            for args in [self.memory], [self.memory, "--force"], ["--all"]:
+                self.assert_refused("is not text, and may be encrypted", "archive", *args, "--apply")
+
+    def test_a_bom_or_a_nul_further_down_is_no_reason(self):
+        for index in "# T\n".encode("utf-16"), "# T\n".encode("utf-32"), "# T\n\0\n", "- a\n\0\n":
+            folder = self.folder({INDEX: index, "a.md": ""})
+            self.assertEqual([self.apply(folder)["listed"] for _ in range(2)], [1, 1])
+
+    def test_check_and_the_hook_say_so_and_offer_no_archive_and_no_request(self):
+        before = contents(self.memory)
+        self.assertEqual(self.findings(self.memory), [("encoding", INDEX, None)])
+        told = [self.cli("check", self.memory).out, self.cli("check", "--all").out]
+        for args in ["check"], ["check", "--strict"], ["archive", "--apply"]:
+            (message,) = self.hook(*args).values()
+            told.append(message)
+        for text in told:
+            self.assertEqual(text.count("MEMORY.md is not text, and may be encrypted"), 1)
+            self.assertNotRegex(text, "preview|paste|not load")
+        self.assertIn("index may be encrypted", self.cli("check", self.memory, self.folder(HEALTHY)).out)
+        self.assertIn("cannot be merged", self.cli("check", self.folder(HEALTHY), self.root, code=2).err)
+        self.assertEqual(contents(self.memory), before)
+
+    def test_undo_takes_out_the_line_that_an_earlier_release_put_above_it(self):
+        write(self.memory, {INDEX: f"{POINTER}\n".encode() + self.LOCKED, ARCHIVE: HEADER})
+        self.assertIn("archive --undo --apply", self.message("encoding", self.memory))
+        self.apply(self.memory, "--undo")
+        self.assertEqual(users_files(self.memory), {INDEX: self.LOCKED, "a.md": self.LOCKED})
 
 
 class Limits(Case):
@@ -3817,9 +3856,27 @@ class Imports(FolderCase):
         for folder in self.memory, memory_reach.Place(str(self.memory)):
             self.assertEqual((memory_reach.check(folder).buried, memory_reach.archive(folder).listed), ([], 0))
         self.assertIsNone(self.hook("check", "--strict", self.memory))
+
+    def test_its_archive_is_planned_with_the_cut_all_the_same(self):
+        write(self.work, {"CLAUDE.md": "@m/MEMORY.md"})
+        other = self.folder({**self.LONG, "lost.md": ""})
         write(self.memory, {"lost.md": ""})
         self.assertNotIn("load", self.hook("archive", "--apply", self.memory)["systemMessage"])
-        self.assertEqual(text_of(self.memory / ARCHIVE), HEADER + "- `lost.md`: (no description)\n")
+        self.assertEqual(self.apply(other)["listed"], 32)
+        self.assertEqual(users_files(self.memory), users_files(other))
+        self.cli("check", self.memory, "--strict", code=0)
+
+    def test_so_it_keeps_the_archive_that_an_unknown_project_needs(self):
+        write(self.config, {"CLAUDE.md": "@~/work/m/MEMORY.md"})
+        shop = write(self.home / "shop", {})
+        self.settings(shop, autoMemoryDirectory=str(self.memory))
+        self.assertEqual(self.apply(shop)["listed"], 31)
+        needed = users_files(self.memory)
+        for is_archive_deleted in False, True:
+            if is_archive_deleted:
+                (self.memory / ARCHIVE).unlink()
+            self.apply(self.memory)
+            self.assertEqual((users_files(self.memory), self.findings(self.memory)), (needed, []))
 
     def test_of_auto_memory_an_import_changes_only_words(self):
         self.settings(self.work, autoMemoryDirectory=str(self.memory))
@@ -4067,7 +4124,7 @@ class OneAnswer(FolderCase):
         self.assert_hooks_and_all_agree(write(self.home / "shop", {}), self.vault.parent)
         self.settings(self.home, autoMemoryDirectory="~/vault/memory", autoMemoryEnabled=False)
         for argument in self.vault, "--all":
-            self.assertEqual(self.findings(argument), [("stale-archive", ARCHIVE, None)])
+            self.assertEqual(self.findings(argument), [])
 
     @posix_only
     def test_two_projects_that_share_a_folder_by_symlink(self):
@@ -5739,6 +5796,18 @@ class Hooks(Case):
             self.assertIn(str(memory), told["hookSpecificOutput"]["additionalContext"])
         self.assertIsNone(self.hook("check"))
         self.assertIsNone(self.hook("archive", "--apply"))
+
+    def test_a_folder_that_nothing_loads_is_left_alone(self):
+        plain = write(self.home / "plain", {})
+        for project, runs in (plain, [[], ["--all"], [plain]]), (self.repository()[0], [[]]):
+            self.settings(project, autoMemoryEnabled=False)
+            for files in ONE_BURIED, {ARCHIVE: HEADER + "- `gone.md`: outdated\n"}:
+                memory = write(self.memory_of(project), files)
+                before = contents(memory)
+                for args in runs:
+                    told = self.hook("archive", "--apply", *args, stdin=json.dumps({"cwd": str(project)}))
+                    self.assertIn("switches auto memory off", told["systemMessage"])
+                    self.assertEqual(contents(memory), before)
 
     def test_the_fix_for_several_folders_is_given_once(self):
         for name in "ab":
