@@ -568,8 +568,8 @@ def changes_of(folder: Folder, plan: Plan) -> list[Change]:
 @contextmanager
 def locked(path: str) -> Iterator[None]:
     """Keep other runs out of a folder and of its index's real one, and clear what a killed run left."""
-    real_index = os.path.realpath(os.path.join(path, INDEX))
-    directories = sorted({os.path.realpath(path), os.path.dirname(real_index)})
+    real_index = resolved(os.path.join(path, INDEX))
+    directories = sorted({resolved(path), os.path.dirname(real_index)})
     with ExitStack() as stack:
         for directory in directories:
             try:
@@ -595,7 +595,7 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
     backups = folder.path(BACKUPS)
     if file_type(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
-    targets = [os.path.realpath(folder.path(file)) for file in pending]
+    targets = [resolved(folder.path(file)) for file in pending]
     for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise ReachError(f"{path} is read-only; make it writable and run again")
@@ -711,7 +711,7 @@ class Writer:
         self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
     def _write(self, change: Change) -> None:
-        path = os.path.realpath(self.folder.path(change.file))
+        path = resolved(self.folder.path(change.file))
         try:
             with errors_about(path):
                 if change.new is None:
@@ -1416,9 +1416,39 @@ def upwards(path: str) -> Iterator[str]:
         yield path
 
 
+def entries_below(top: str, most_directories: int, follow_symlinks: bool) -> Iterator[os.DirEntry[str]]:
+    """Yield the entries of a directory and of those below it, the nearest first. What cannot be listed is skipped.
+
+    Unlike `os.walk`, this does not recurse, and enters no directory twice, so depth and loops do no harm.
+    """
+    queue = [top]
+    visited: set[str] = set()
+    for directory in queue:  # the queue grows meanwhile
+        key = identity(directory)
+        if key in visited:
+            continue
+        if len(visited) == most_directories:
+            return
+        visited.add(key)
+        with suppress(OSError), os.scandir(directory) as entries:
+            for entry in sorted(entries, key=lambda entry: entry.name):
+                yield entry
+                with suppress(OSError):
+                    if entry.is_dir(follow_symlinks=follow_symlinks):
+                        queue.append(entry.path)
+
+
 def lies_in(path: str, directory: str) -> bool:
     """By their spelling alone. A directory lies in itself."""
     return path == directory or path.startswith(os.path.join(directory, ""))
+
+
+def resolved(path: str) -> str:
+    """Return a path with its symlinks resolved. A chain too long for Python, which no system follows either, stays."""
+    try:
+        return os.path.realpath(path)
+    except RecursionError:
+        return os.path.abspath(path)
 
 
 def dangling_link(path: str) -> str | None:
@@ -1461,10 +1491,15 @@ def parent_name(path: str) -> str:
     return os.path.basename(os.path.dirname(path))
 
 
-def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[str]:
-    """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
+def require_depth_within_limit(directory: str) -> None:
+    """Refuse a subfolder, given by its path from the memory folder with a final slash, that lies too deep."""
     if directory.count("/") > MAX_DEPTH:
         raise ReachError(f"subfolders go past the depth limit of {MAX_DEPTH}; is this a memory folder?")
+
+
+def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[str]:
+    """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
+    require_depth_within_limit(directory)
     try:
         with os.scandir(path_of(root, directory)) as entries:
             for entry in entries:
@@ -1516,7 +1551,7 @@ class Folder:
         self.place = place
         self.unit = unit
         self.loader: Loader = place.loader or "project"
-        self.real_path = os.path.realpath(place.path)
+        self.real_path = resolved(place.path)
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
         self.unread: set[Problem] = set()
@@ -1558,7 +1593,7 @@ class Folder:
     def untrusted_target(self) -> str | None:
         """The file that the index leads to, if the index is an untrusted symlink."""
         if untrusted_links(self.place.path, [INDEX]):
-            return os.path.realpath(self.path(INDEX))
+            return resolved(self.path(INDEX))
         return None
 
     def path(self, name: str) -> str:
@@ -2780,7 +2815,7 @@ def lost_lines_text(lines: int, imported_by: str | None) -> str:
 
 def file_or_note(folder: str, file: str) -> str:
     """A file's path, unless that would give away the name of a note in this folder."""
-    if lies_in(os.path.realpath(file), os.path.realpath(folder)):
+    if lies_in(resolved(file), resolved(folder)):
         return "a note"
     return file
 
@@ -3485,7 +3520,7 @@ def main_checkout(checkout: str) -> str:
         return checkout
     common = path_in(os.path.join(git_directory, "commondir"))
     way_back = path_in(os.path.join(git_directory, "gitdir"))
-    is_a_copy = way_back is not None and os.path.realpath(way_back) != dot_git
+    is_a_copy = way_back is not None and resolved(way_back) != dot_git
     if common is None or is_a_copy:
         return checkout
     if os.path.basename(common) == ".git":
@@ -3494,7 +3529,7 @@ def main_checkout(checkout: str) -> str:
 
 
 def locate_project(directory: str) -> Project:
-    start = os.path.realpath(directory)
+    start = resolved(directory)
     for checkout in upwards(start):
         if os.path.exists(os.path.join(checkout, ".git")):
             return Project(start, checkout, main_checkout(checkout))
@@ -3746,7 +3781,8 @@ class Settings:
             yield Problem(
                 moved.file,
                 f"its {MOVED} is {moved.value}, which has no {INDEX}, while this project has one in {own}; "
-                "if the project was renamed or cloned, set it to that folder",
+                "if the project was renamed or cloned, set it to that folder. "
+                f"If the setting is right, an empty {INDEX} in {moved.value} ends this warning",
             )
 
     def folders_named_in(self, files: Iterable[str]) -> list[str]:
@@ -3824,7 +3860,7 @@ def is_users_own(folder: str) -> bool:
     configs = profiles_in(os.path.expanduser("~"))
     if not settings.is_config_relative:  # a relative one lies in whichever project we are in
         configs += settings.configs
-    parent, name = os.path.split(os.path.realpath(folder))
+    parent, name = os.path.split(resolved(folder))
     for config in configs:
         if name == "memory" and same_place(os.path.dirname(parent), os.path.join(config, "projects")):
             return True
@@ -3946,27 +3982,9 @@ def imports_in(text: str) -> list[str]:
     return re.findall(IMPORT, re.sub(NO_PROSE, "code", "".join(prose)))
 
 
-def imports_from(files: Sequence[str], within: str | None) -> list[Import]:
-    """Each import that these files lead to, in the client's order: depth first, and no file twice."""
-    imports = []
-    seen: set[str] = set()
-    pending: list[tuple[str, str | None, int]] = [(file, None, 0) for file in reversed(files)]
-    while pending and len(seen) < MAX_IMPORTS:
-        file, importer, depth = pending.pop()
-        key = identity(file)
-        if key in seen or not is_loadable(file) or (importer and needs_approval(file, within)):
-            continue
-        seen.add(key)
-        if importer:
-            imports.append(Import(file, importer))
-        if depth < IMPORT_DEPTH and is_markdown(file):  # we read no other file, such as an imported .env
-            pending += [(path, file, depth + 1) for path in reversed(paths_imported_by(file))]
-    return imports
-
-
 def needs_approval(path: str, within: str | None) -> bool:
     """A project's import does if it leaves that directory. Whether it was approved, we cannot see."""
-    return within is not None and not (lies_in(path, within) and lies_in(os.path.realpath(path), within))
+    return within is not None and not (lies_in(path, within) and lies_in(resolved(path), within))
 
 
 def is_loadable(file: str) -> bool:
@@ -3977,12 +3995,13 @@ def is_loadable(file: str) -> bool:
 
 
 def paths_imported_by(file: str) -> list[str]:
+    """Return the absolute path of each import in a file, which is given by its real path."""
     try:
         data, _ = read_start(file, MAX_INDEX)
     except FAILURES:
         return []
     text = data.decode("utf-8-sig", "replace")
-    directory = os.path.dirname(os.path.realpath(file))
+    directory = os.path.dirname(file)
     paths = [expand_home(to_disk(written)) for written in imports_in(text)[:MAX_IMPORTS]]
     return [os.path.normpath(os.path.join(directory, path)) for path in paths]
 
@@ -3993,8 +4012,8 @@ def are_imports_off(rules: Rules) -> bool:
 
 def rule_files(claude_directory: str) -> list[str]:
     """In subfolders too, which are often links, and so may lead round in a circle."""
-    folders = islice(os.walk(os.path.join(claude_directory, "rules"), followlinks=True), MAX_IMPORTS)
-    return sorted(os.path.join(folder, name) for folder, _, names in folders for name in filter(is_markdown, names))
+    entries = entries_below(os.path.join(claude_directory, "rules"), MAX_IMPORTS, follow_symlinks=True)
+    return sorted(entry.path for entry in entries if is_markdown(entry.name))
 
 
 class Imports:
@@ -4002,10 +4021,11 @@ class Imports:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._home = os.path.realpath(os.path.expanduser("~"))
-        self._config = os.path.realpath(settings.config)
+        self._home = resolved(os.path.expanduser("~"))
+        self._config = resolved(settings.config)
         self._users_file = os.path.join(settings.config, "CLAUDE.md")
         self._claude_files = cache(self._find_claude_files)
+        self._paths_imported_by = cache(paths_imported_by)  # many projects may import one file
         self.of_directory = cache(self._of_directory)
 
     @cached_property
@@ -4015,7 +4035,7 @@ class Imports:
     @cached_property
     def of_user(self) -> list[Import]:
         """What the user's own files import, from anywhere."""
-        return imports_from(self.users_files, within=None)
+        return self.from_files(self.users_files, within=None)
 
     def of_directories(self, start: str) -> Iterator[Import]:
         """What the files of this real path, and of each directory above it, import."""
@@ -4026,9 +4046,26 @@ class Imports:
         """What its files import from within it, unless a conversation that starts there loads none of them."""
         if not self._may_hold_a_project(directory):
             return []
-        imports = imports_from(self.files_of(directory), within=directory)
+        imports = self.from_files(self.files_of(directory), within=directory)
         if imports and are_imports_off(self.settings.rules(directory)):
             return []
+        return imports
+
+    def from_files(self, files: Sequence[str], within: str | None) -> list[Import]:
+        """Each import that these files lead to, in the client's order: depth first, and no file twice."""
+        imports = []
+        seen: set[str] = set()
+        pending: list[tuple[str, str | None, int]] = [(file, None, 0) for file in reversed(files)]
+        while pending and len(seen) < MAX_IMPORTS:
+            file, importer, depth = pending.pop()
+            key = identity(file)
+            if key in seen or not is_loadable(file) or (importer and needs_approval(file, within)):
+                continue
+            seen.add(key)
+            if importer:
+                imports.append(Import(file, importer))
+            if depth < IMPORT_DEPTH and is_markdown(file):  # we read no other file, such as an imported .env
+                pending += [(path, file, depth + 1) for path in reversed(self._paths_imported_by(resolved(file)))]
         return imports
 
     def files_of(self, directory: str) -> list[str]:
@@ -4106,7 +4143,7 @@ class Finder:
         self.uses_in = cache(self._uses_in)
         # A run asks about each folder, and about the directories above it, many times.
         self.identity = cache(identity)
-        self.real_path = cache(os.path.realpath)
+        self.real_path = cache(resolved)
         self.has_project_marks = cache(has_project_marks)
         self.projects_holding = cache(self._projects_holding)
         self.survey = cache(partial(survey_machine, self))  # made once, and only if it is needed
@@ -4139,7 +4176,7 @@ class Finder:
     def _folder_by_slug(self, root: str, start: str) -> str:
         roots = [root]
         if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
-            roots += [path for path in upwards(os.path.abspath(start)) if os.path.realpath(path) == root]
+            roots += [path for path in upwards(os.path.abspath(start)) if resolved(path) == root]
         names = [folder_name_of(form) for path in roots for form in unicode_forms(path)]
         folders = [os.path.join(self.projects, name, "memory") for name in names]
         return next(filter(holds_memory, folders), folders[0])
@@ -4189,7 +4226,7 @@ class Finder:
     def is_first_conversation(self, start: str) -> bool:
         """Whether none has left a transcript yet. Those go by the directory of the start, not by its project."""
         named = self._folder_by_name(self.project_of(start).root, self.settings.rules(start))
-        folder = named or self._folder_by_slug(os.path.realpath(start), start)
+        folder = named or self._folder_by_slug(resolved(start), start)
         return not glob(os.path.join(escape(os.path.dirname(folder)), "*.jsonl"))
 
     def warnings_about(self, directory: str) -> Iterator[Problem]:
@@ -4364,7 +4401,7 @@ def users_imports(finder: Finder) -> list[Import]:
 
 def imports_at(finder: Finder, directory: str) -> list[Import]:
     """Those of a project, and the user's unless that project switches them off."""
-    imports = list(finder.imports.of_directories(os.path.realpath(directory)))
+    imports = list(finder.imports.of_directories(resolved(directory)))
     if not are_imports_off(finder.settings.rules(directory)):
         imports += finder.imports.of_user
     return imports
@@ -4456,6 +4493,13 @@ def all_places(finder: Finder) -> list[Place]:
     return [finder.place_of(path)._replace(discovered=True, needs_index=False) for path in finder.all_folders()]
 
 
+def subagent_folders(finder: Finder, directory: str) -> list[str]:
+    """Return the folders in which a project's subagents keep notes. The user's own subagents are left out."""
+    uses = [use for uses in finder.uses_in(directory).values() for use in uses]
+    paths = dict.fromkeys(use.path for use in uses if use.by_subagent and use.project)
+    return list(filter(holds_memory, paths))
+
+
 def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
     """The folders whose indexes conversations in these projects get through a CLAUDE.md."""
     paths = dict.fromkeys(found.path for project in projects for found in imports_at(finder, project))
@@ -4465,7 +4509,7 @@ def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
 
 def holds_a_mere_page(finder: Finder, folder: str) -> bool:
     """Whether the files around an imported MEMORY.md are no notes, but a project's, the client's or the home's."""
-    holds_the_config = lies_in(os.path.realpath(finder.settings.config), os.path.realpath(folder))
+    holds_the_config = lies_in(resolved(finder.settings.config), resolved(folder))
     if holds_the_config or os.path.basename(folder) == ".claude":
         return not has_our_archive(folder)
     return is_project_with_page(finder, folder)
@@ -4561,21 +4605,35 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
     if same_place(root, os.path.expanduser("~")):
         return
     own = finder.current(directory).path
-    parent, name = os.path.split(root)
-    name_slugs = tuple(slug for slug in every_slug_of(os.sep + name) if slug.strip("-"))
+    parent = os.path.dirname(root)
+    name_slugs = slug_endings_of(root)
     parent_slugs = tuple(slug[:MAX_SLUG] for slug in every_slug_of(os.path.join(parent, "")))
     # After a rename, the old index is newer than the project itself, and older than the notes of its new folder.
     project_began = cache(partial(time_of_oldest_file, root))
     notes_began = cache(partial(time_of_first_own_note, finder, own))
+    inner_slugs = cache(partial(slugs_of_repositories_in, root))
     for orphan in finder.left_behind().orphans:
+        was_nearby = orphan.slug.startswith(parent_slugs) and not orphan.slug.endswith(inner_slugs())
         if orphan.slug.endswith(name_slugs):
             clue = SAME_NAME
-        elif orphan.slug.startswith(parent_slugs) and project_began() < orphan.written <= notes_began():
+        elif was_nearby and project_began() < orphan.written <= notes_began():
             clue = SAME_PARENT
         else:
             continue
         if has_more_than(finder, orphan.path, own):
             yield Stray(orphan.path, own, root, clue, len(finder.notes_in(orphan.path)), orphan.written)
+
+
+def slug_endings_of(directory: str) -> tuple[str, ...]:
+    """Return how the slug of any directory of this name ends. A name with no ASCII letter or digit tells nothing."""
+    slugs = every_slug_of(os.sep + os.path.basename(directory))
+    return tuple(slug for slug in slugs if slug.strip("-"))
+
+
+def slugs_of_repositories_in(directory: str) -> tuple[str, ...]:
+    """Return the slug endings of the repositories right in a directory. A folder that ends so is a repository's."""
+    marks = glob(os.path.join(escape(directory), "*", ".git"))
+    return tuple(slug for mark in marks for slug in slug_endings_of(os.path.dirname(mark)))
 
 
 def time_of(path: str) -> float:
@@ -4644,7 +4702,7 @@ class Inventory(NamedTuple):
 
 
 def inventory_of(folder: str) -> Inventory:
-    top = os.path.realpath(folder)
+    top = resolved(folder)
     files = []
     folder_links = []
     broken_links = []
@@ -4657,9 +4715,10 @@ def inventory_of(folder: str) -> Inventory:
             broken_links.append(name)
         elif found_type == stat.S_IFREG:
             files.append(name)
-        elif found_type == stat.S_IFDIR and os.path.realpath(path) != path:  # `islink` misses a Windows junction
+        elif found_type == stat.S_IFDIR and resolved(path) != path:  # `islink` misses a Windows junction
             folder_links.append(name)
         elif found_type == stat.S_IFDIR:
+            require_depth_within_limit(f"{name}/")
             pending += [f"{name}/{from_disk(inner)}" for inner in os.listdir(path)]
     return Inventory(sorted(files), sorted(folder_links), sorted(broken_links))
 
@@ -4746,10 +4805,11 @@ class Handover(NamedTuple):
     stray: Stray
     used_by: str | None  # the project here whose memory the old folder is, or the file that imports its index
     synced_as: str | None  # what the old folder is, if something keeps it in sync that a copy would escape
+    can_share: bool  # the project may be pointed at the old folder, and no notes would drop out of sight
     samples: list[str]  # of what the old folder says, by which to see a wrong pairing
     inventory: Inventory
     missing: list[str]  # the files that the destination lacks,
-    missing_notes: int  # and how many of them are notes
+    missing_notes: list[str]  # and those of them that are notes
     differing: list[str]
     untrusted: list[str]  # the symlinks that the copy or the merge would go through, and that may be a stranger's
     may_fall_short: bool  # some kinds of `cp -n` skip a subfolder that the destination has already
@@ -4761,7 +4821,7 @@ class Handover(NamedTuple):
 
 
 def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
-    if lies_in(os.path.realpath(stray.destination), os.path.realpath(stray.path)):
+    if lies_in(resolved(stray.destination), resolved(stray.path)):
         raise ReachError(f"it cannot be copied to {stray.destination}, which lies inside it; set {MOVED} elsewhere")
     if stray.project and folder_meant_by_outdated(finder.settings.rules(stray.project)[MOVED]):
         raise ReachError(f"its notes would go where an outdated {MOVED} leads; correct that setting first")
@@ -4790,10 +4850,11 @@ def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
         stray=stray,
         used_by=used_by,
         synced_as=sign_of_sync(finder, stray),
+        can_share=not has_moved_notes(finder, stray),
         samples=samples,
         inventory=finder.inventory_of(stray.path),
         missing=missing,
-        missing_notes=sum(name in old.notes for name in missing),
+        missing_notes=[name for name in missing if name in old.notes],
         differing=differing,
         untrusted=sorted(set(untrusted)),
         may_fall_short=holds_any(stray.destination, *top_names),
@@ -4801,18 +4862,28 @@ def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
     )
 
 
+def has_moved_notes(finder: Finder, stray: Stray) -> bool:
+    """Tell whether a setting makes the destination the project's memory, and it has notes or index lines.
+
+    If that setting were changed to share the old folder, no report would find the destination again.
+    """
+    starts = finder.possible_starts(stray.project or OUTSIDE_PROJECTS)
+    is_moved = any(finder.settings.rules(start)[MOVED].value == stray.destination for start in starts)
+    return is_moved and bool(finder.notes_in(stray.destination) or finder.lines_of(stray.destination, INDEX))
+
+
 def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
     """Return the names that are symlinks to a file outside the folder."""
-    real_folder = os.path.realpath(folder)
+    real_folder = resolved(folder)
     links = [name for name in names if os.path.islink(path_of(folder, name))]
-    return [name for name in links if not lies_in(os.path.realpath(path_of(folder, name)), real_folder)]
+    return [name for name in links if not lies_in(resolved(path_of(folder, name)), real_folder)]
 
 
 def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
     """In words. A checkout that holds the destination too, such as a whole ~/.claude, goes on syncing the copy."""
-    real = os.path.realpath(stray.path)
+    real = resolved(stray.path)
     checkout = locate_project(real).checkout
-    if holds_any(checkout, ".git") and not lies_in(os.path.realpath(stray.destination), checkout):
+    if holds_any(checkout, ".git") and not lies_in(resolved(stray.destination), checkout):
         if checkout == real:
             return "is a git checkout"
         return f"lies in the git checkout {checkout}"
@@ -4842,7 +4913,7 @@ def retirement_of(folder: str, ties: Ties) -> Retirement:
     while holds_any(retired, name):
         number += 1
         name = f"memory-{number}"
-    into_it = ties.get(os.path.realpath(folder), [])
+    into_it = ties.get(resolved(folder), [])
     from_outside = (tie for tie in into_it if not (tie.holder and same_place(os.path.dirname(tie.holder), parent)))
     return Retirement(folder, os.path.join(retired, name), next(from_outside, None))
 
@@ -4850,7 +4921,7 @@ def retirement_of(folder: str, ties: Ties) -> Retirement:
 def ties_on_machine(finder: Finder, strays: Sequence[Stray]) -> Ties:
     """Each link and each import that we know of, under every directory that it leads into."""
     ties: Ties = defaultdict(list)
-    for tie, path in [*links_in_memory(finder, strays), *ties_of_instructions(finder, strays)]:
+    for tie, path in dict.fromkeys([*links_in_memory(finder, strays), *ties_of_instructions(finder, strays)]):
         for directory in {above for target in targets_of(path) for above in upwards(target)}:
             ties[directory].append(tie)
     return ties
@@ -4862,10 +4933,8 @@ def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[T
     for profile in other_profiles(finder.settings):
         folders.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
     for folder in sorted(folders):
-        paths = [folder]
-        for directory, subdirectories, files in os.walk(folder):
-            paths += [os.path.join(directory, name) for name in subdirectories + files]
-        for link in filter(os.path.islink, paths):
+        paths = [entry.path for entry in entries_below(folder, MAX_NOTES, follow_symlinks=False)]
+        for link in filter(os.path.islink, [folder, *paths]):
             yield Tie(link, holder=folder), link
 
 
@@ -4877,7 +4946,7 @@ def ties_of_instructions(finder: Finder, strays: Sequence[Stray]) -> Iterator[tu
     for files in [finder.imports.users_files, *map(finder.imports.files_of, directories)]:
         for file in files:
             yield Tie(file), file
-        for found in imports_from(files, within=None):
+        for found in finder.imports.from_files(files, within=None):
             yield Tie(found.importer, is_import=True), found.path
 
 
@@ -4885,7 +4954,7 @@ def targets_of(path: str) -> Iterator[str]:
     """Where a path lies, and each place to which a chain of symlinks leads from there. It may pass through a folder."""
     for _ in range(MAX_LINKS):
         directory, name = os.path.split(path)
-        path = os.path.normpath(os.path.join(os.path.realpath(directory), name))
+        path = os.path.normpath(os.path.join(resolved(directory), name))
         yield path
         if not os.path.islink(path):
             break
@@ -4909,6 +4978,7 @@ class Meaning(NamedTuple):
     kind: Kind
     place: Place | None
     refusal: str = ""
+    subagents: Sequence[str] = ()  # if the argument is an agent-memory directory, the folders in it
 
 
 def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
@@ -4987,7 +5057,7 @@ def has_memory_name(path: str) -> bool:
 
 def imports_own_index(finder: Finder, path: str) -> bool:
     """Whether a directory's own CLAUDE.md imports the MEMORY.md at its top."""
-    imports = finder.imports.of_directory(os.path.realpath(path))
+    imports = finder.imports.of_directory(resolved(path))
     return importer_among(imports, os.path.join(path, INDEX)) is not None
 
 
@@ -5029,7 +5099,7 @@ def meaning_of(finder: Finder, path: str) -> Meaning:
 
 def folder_named_after(finder: Finder, directory: str) -> str | None:
     """The memory of a project whose directory is gone. If that has been retired since, reading it will say so."""
-    forms = unicode_forms(os.path.realpath(directory)) + unicode_forms(directory)
+    forms = unicode_forms(resolved(directory)) + unicode_forms(directory)
     slugs = {comparable(folder_name_of(form)) for form in forms}
     folders = [folder for folder, slug in finder.default_folders.items() if slug in slugs]
     folders = [folder for folder in folders if not finder.survey().namesakes[folder].directories]  # a/b is not a-b
@@ -5055,6 +5125,8 @@ def meaning_without_index(finder: Finder, path: str) -> Meaning:
         return meaning_of_folder(finder, path)
     if has_sign_of_memory(path):
         return meaning_of_folder(finder, path)
+    if is_parent_of_subagents(finder, path):
+        return meaning_of_subagents_parent(finder, path)
     is_top = has_project_marks(path) or is_own_project(path)
     is_top_with_memory = is_top and holds_any(finder.current(path).path, INDEX)  # for which no survey is needed
     if not is_top_with_memory and is_known_folder(finder, path):
@@ -5068,6 +5140,22 @@ def meaning_without_index(finder: Finder, path: str) -> Meaning:
     return Meaning(path, "folder", None, refusal)
 
 
+def is_parent_of_subagents(finder: Finder, path: str) -> bool:
+    """Tell whether a directory is an `agent-memory` of the client's, and no project or memory folder of that name."""
+    if os.path.basename(path) not in AGENT_SCOPES or has_project_marks(path) or is_known_folder(finder, path):
+        return False
+    return parent_name(path) == ".claude" or any(holds_any(folder, INDEX) for folder in finder.search(path))
+
+
+def meaning_of_subagents_parent(finder: Finder, path: str) -> Meaning:
+    """Refuse an `agent-memory` directory, and point to the folders in it."""
+    folders = list(filter(holds_memory, finder.search(path)))
+    refusal = "this is no memory folder, but the place for subagents' folders, and none has notes yet"
+    if folders:
+        refusal = f"this is no memory folder, but holds one for each subagent; give those, such as {folders[0]}"
+    return Meaning(path, "folder", None, refusal, folders)
+
+
 def meaning_of_folder(finder: Finder, path: str) -> Meaning:
     return Meaning(path, "folder", finder.place_of(path))
 
@@ -5076,7 +5164,10 @@ def meaning_of_project(finder: Finder, directory: str) -> Meaning:
     folder = finder.current(directory).path
     if holds_memory(folder):
         return Meaning(directory, "project", finder.place_of(folder, directory))
-    refusal = f"{directory} has no memory yet: Claude Code would keep it in {folder}"
+    fact = f"{directory} has no memory yet"
+    if subagent_folders(finder, directory):
+        fact += ", other than its subagents'"
+    refusal = f"{fact}: Claude Code would keep it in {folder}"
     if holds_any(directory, f"memory/{INDEX}"):
         refusal = f"{directory} is no memory folder; you may mean {os.path.join(directory, 'memory')}"
     elif holds_any(directory, INDEX):
@@ -5167,10 +5258,23 @@ def pair_of(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
     if old is None or not is_new_project(finder, second, old):
         return None
     destination = finder.current(second.path).path
-    is_the_project_itself = lies_in(os.path.realpath(second.path), os.path.realpath(old.path))
+    is_the_project_itself = lies_in(resolved(second.path), resolved(old.path))
     if same_place(old.path, destination) or is_the_project_itself:
         return None
     return Stray(old.path, destination, second.path)
+
+
+def pair_of_projects(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
+    """Pair the first project's folder with the second project, if both arguments are projects.
+
+    After a rename, an editor often makes the old directory again, and `check OLD NEW` then sees two projects.
+    """
+    if first.kind != "project" or second.kind != "project" or first.place is None:
+        return None
+    for argument in first.place.path, os.path.join(first.place.path, INDEX):
+        if pair := pair_of(finder, meaning_of(finder, argument), second):
+            return pair._replace(path=argument)
+    return None
 
 
 def old_folder_in(finder: Finder, meaning: Meaning) -> Place | None:
@@ -5337,9 +5441,9 @@ def snapshots_in(report: Json) -> dict[str, Snapshot]:
     for folder in report["folders"]:
         notes = folder["notes"]
         buried = [name for name, note in notes.items() if note["steps"] is None or note["steps"] > REACH]
-        snapshots[os.path.realpath(usable_path(folder["path"]))] = Snapshot("folder", notes, buried)
+        snapshots[resolved(usable_path(folder["path"]))] = Snapshot("folder", notes, buried)
     for listing in report.get("listings", []):
-        snapshots[os.path.realpath(usable_path(listing["path"]))] = Snapshot("listing", listing["memories"])
+        snapshots[resolved(usable_path(listing["path"]))] = Snapshot("listing", listing["memories"])
     return snapshots
 
 
@@ -5532,6 +5636,8 @@ class Run(NamedTuple):
     pair: Stray | None = None  # if the arguments were OLD_FOLDER PROJECT
     retirement: Retirement | None = None  # if the one folder asked for has no project
     unchecked: Sequence[Place] = ()  # the folders whose indexes are imported, and which this run did not cover
+    subagents: Sequence[Place] = ()  # the folders of its projects' subagents, which it did not cover either
+    possible_pair: Stray | None = None  # if the arguments were two projects, of which the first may have been renamed
     found_nothing_here: bool = False  # it was asked about this project, which has no memory
     own_folder: str | None = None  # for a hook, the one that its conversation uses
     searched: Sequence[str] = ()  # under --all, the client's directories,
@@ -5602,7 +5708,7 @@ def width_of(character: str) -> int:
 
 
 def with_tilde(path: str) -> str:
-    for home in os.path.expanduser("~"), os.path.realpath(os.path.expanduser("~")):
+    for home in os.path.expanduser("~"), resolved(os.path.expanduser("~")):
         if path == home or path.startswith(home + os.sep):
             return "~" + path.removeprefix(home)
     return path
@@ -5960,6 +6066,7 @@ def merge_request(options: Options, stray: Stray, argument: str) -> str:
 
 BAR_WIDTH = 30
 BESIDE_BAR = 48  # columns for the rest of its row
+COUNTS_CHARACTERS = "Claude Code counts characters (--unit chars)"
 WORD_BY_UNIT: dict[Unit, str] = {"bytes": "byte", "chars": "character"}
 NO_ROUTE_BY_FATE: dict[Fate, str] = {
     "comment": "in a comment, which does not load",
@@ -6036,7 +6143,7 @@ def print_other_unit(out: Screen, audit: Audit, unit: Unit) -> None:
     """Where the two units cut in different places. Only `past-cut` counts the lines that do not load."""
     if audit.other_unit is None:
         return
-    counter = "Claude Code counts characters (--unit chars)"
+    counter = COUNTS_CHARACTERS
     if unit == "chars":
         counter = "The default is to count bytes (--unit bytes)"
     figure = f"by which {counted(audit.other_unit.beyond, 'is', 'are')} buried"
@@ -6194,6 +6301,13 @@ def buried_in(audit: Audit) -> int:
     return audit.counts.beyond
 
 
+def buried_by_other_unit(audit: Audit) -> int:
+    """Count a folder's buried notes as `buried_in` does, but by the unit that this run does not use."""
+    if audit.other_unit and not is_stranded(audit.findings):
+        return audit.other_unit.beyond
+    return buried_in(audit)
+
+
 def loads_here(audit: Audit) -> bool:
     return not has_code(audit.findings, "no-project", "stranded")
 
@@ -6247,7 +6361,7 @@ def print_audit_rows(out: Screen, run: Run) -> None:
 
 def is_all_well(options: Options, run: Run) -> bool:
     has_trouble = any(audit.buried or audit.findings for audit in run.audits)
-    is_more_to_check = run.unchecked or run.profiles
+    is_more_to_check = run.unchecked or run.subagents or run.profiles
     return not (has_trouble or is_more_to_check or run.strays or run.warnings or exit_code(options, run))
 
 
@@ -6267,6 +6381,9 @@ def totals_text(options: Options, run: Run) -> str:
             verb = "is"
         meaning = f"more than two links away from the part of {INDEX} that loads"
         sentences.append(f"{buried:,} ({percentage(buried, notes)}%) {verb} buried: {meaning}.")
+        by_chars = sum(map(buried_by_other_unit, run.audits))
+        if options.unit == "bytes" and by_chars != buried:
+            sentences.append(f"{COUNTS_CHARACTERS}, by which {counted(by_chars, 'is', 'are')}.")
     elif not never_loaded:
         sentences.append("None is buried.")
     if never_loaded:
@@ -6353,7 +6470,7 @@ def print_handovers(out: Screen, options: Options, run: Run) -> None:
             print_last_step(out, handover)
         if handover is not run.handovers[-1]:
             out.line()
-    if any(handover.is_open and not handover.synced_as for handover in run.handovers):
+    if any(handover.is_open and handover.can_share and not handover.synced_as for handover in run.handovers):
         out.prose(SHARING_ADVICE)
 
 
@@ -6361,12 +6478,16 @@ def print_way_to_keep_sync(out: Screen, handover: Handover, otherwise: str) -> N
     """A copy would end the sync and nobody would notice, so sharing comes first."""
     if not handover.synced_as:
         return
+    fact = f"The old folder {handover.synced_as}, and a copy of it is not synced."
+    if not handover.can_share:
+        out.prose(fact, "yellow")
+        return
     import json
 
-    real = from_disk(os.path.realpath(handover.stray.path))
+    real = from_disk(resolved(handover.stray.path))
     advice = (
-        f"The old folder {handover.synced_as}, and a copy of it is not synced. To keep the sync, share the folder "
-        "instead. Merge this into the project's .claude/settings.local.json, and run `check` in the project:"
+        f"{fact} To keep the sync, share the folder instead. "
+        "Merge this into the project's .claude/settings.local.json, and run `check` in the project:"
     )
     out.prose(advice, "yellow")
     out.line("  " + json.dumps({MOVED: real}, ensure_ascii=out.showable(real) != real))
@@ -6419,7 +6540,7 @@ def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> I
         yield check_again
         return
     if handover.missing:
-        yield copy_advice(handover), copy_command(handover.stray.path, handover.stray.destination)
+        yield copy_advice(out, handover), copy_command(handover.stray.path, handover.stray.destination)
     if handover.differing or handover.may_fall_short:
         request = merge_request(options, handover.stray, run.arguments[handover.stray.destination])
         yield merge_advice(out, handover), request
@@ -6429,13 +6550,17 @@ def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> I
         yield check_again
 
 
-def copy_advice(handover: Handover) -> str:
-    what = counted(len(handover.missing), "missing file")
-    if handover.missing_notes:
-        what = counted(handover.missing_notes, "missing note")
-        others = len(handover.missing) - handover.missing_notes - handover.missing.count(INDEX)
+def copy_advice(out: Screen, handover: Handover) -> str:
+    names = handover.missing
+    what = counted(len(names), "missing file")
+    if notes := handover.missing_notes:
+        others = sorted(set(handover.missing) - {INDEX, *notes})
+        names = notes + others
+        what = counted(len(notes), "missing note")
         if others:
-            what += f" and {counted(others, 'other file')}"
+            what += f" and {counted(len(others), 'other file')}"
+    if out.show:
+        what += f" ({', '.join(out.capped(names))})"
     advice = f"Copy the {what}. This overwrites nothing, and may say so"
     if broken := len(handover.inventory.broken_links):
         advice += f". It may also complain of {counted(broken, 'broken link')}, and still copies the rest"
@@ -6553,6 +6678,17 @@ def print_unchecked(out: Screen, options: Options, run: Run) -> None:
     out.step(advice, command_on(options, "check", *(run.arguments[place.path] for place in run.unchecked)))
 
 
+def print_subagents(out: Screen, options: Options, run: Run) -> None:
+    """Name the subagents' folders that the run did not cover, with one command that checks them."""
+    if not run.subagents:
+        return
+    fact = counted(len(run.subagents), "subagent keeps its", "subagents keep their") + " own memory"
+    if len(options.folders) <= 1 and all(place.project for place in run.subagents):
+        fact += " in this project"
+    command = command_on(options, "check", *(run.arguments[place.path] for place in run.subagents))
+    out.step(f"{fact}. To check it:", command)
+
+
 def print_profiles(out: Screen, options: Options, run: Run) -> None:
     for profile in run.profiles:
         fact = f"Another profile has notes too, in {with_tilde(os.path.join(profile, 'projects'))}."
@@ -6613,7 +6749,11 @@ def print_next_steps(out: Screen, options: Options, run: Run) -> None:
     elif run.found_nothing_here and not run.strays:
         out.step("To check every memory folder on this machine:", command_on(options, "check", "--all"))
     print_unchecked(out, options, run)
+    print_subagents(out, options, run)
     print_profiles(out, options, run)
+    if run.possible_pair:
+        advice = "If the first project was renamed to the second, this says how to bring its notes over:"
+        out.step(advice, pairing_command(options, run.possible_pair))
 
 
 def print_verdict(out: Screen, options: Options, run: Run) -> None:
@@ -6725,7 +6865,7 @@ def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
     state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
     out.phrases(Phrase("  "), state, Phrase(f": {action}{shown(outcome.file)}"))
     if outcome.action and os.path.islink(outcome.file):
-        out.prose(f"which is a link to {os.path.realpath(outcome.file)}", "yellow", lead="    ")
+        out.prose(f"which is a link to {resolved(outcome.file)}", "yellow", lead="    ")
     if outcome.backup:
         out.line(f"    backup: {shown(outcome.backup)}")
 
@@ -6935,6 +7075,8 @@ def all_warnings(run: Run) -> list[Problem]:
         warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
     for place in run.unchecked:
         warnings.append(Problem(place.path, "a CLAUDE.md imports this index, which was not checked; give its path"))
+    for place in run.subagents:
+        warnings.append(Problem(place.path, "a subagent keeps its memory here, which was not checked; give its path"))
     for profile in run.profiles:
         warnings.append(Problem(profile, "another profile has notes too; to check it, set CLAUDE_CONFIG_DIR to it"))
     return warnings
@@ -7382,6 +7524,8 @@ class Scope(NamedTuple):
     failures: list[Report]
     without_memory: list[Report]  # for the projects that have none, which is an error to all but a hook
     pair: Stray | None = None
+    possible_pair: Stray | None = None  # as for a Run
+    subagents: Sequence[str] = ()  # the folders in an agent-memory directory that was given
 
 
 def scope_of(finder: Finder, options: Options, includes_here: bool) -> Scope:
@@ -7394,9 +7538,11 @@ def scope_of(finder: Finder, options: Options, includes_here: bool) -> Scope:
         except FAILURES as failure:
             failures.append(failure_report(argument, failure))
 
-    may_be_a_pair = options.command == "check" and len(options.folders) == 2 and not options.all
-    if may_be_a_pair and not failures and (pair := pair_of(finder, *meanings)):
-        return scope_of_pair(finder, pair)
+    possible_pair = None
+    if options.command == "check" and len(options.folders) == 2 and not options.all and not failures:
+        if pair := pair_of(finder, *meanings):
+            return scope_of_pair(finder, pair)
+        possible_pair = pair_of_projects(finder, *meanings)
 
     if includes_here:
         meanings.append(meaning_of_here(finder))
@@ -7405,14 +7551,18 @@ def scope_of(finder: Finder, options: Options, includes_here: bool) -> Scope:
         places += all_places(finder)
     elif len(meanings) == 1 and (place := sole_place(finder, meanings[0])):
         places = [place]
-    without_memory = []
-    for meaning in meanings:
-        if meaning.refusal and meaning.kind == "project":
-            without_memory.append(Report(meaning.path, error=meaning.refusal))
-        elif meaning.refusal:
-            failures.append(Report(meaning.path, error=meaning.refusal))
-    projects = [meaning.path for meaning in meanings if meaning.kind == "project"]
-    return Scope(distinct(places), projects, failures, without_memory)
+    refused = [meaning for meaning in meanings if meaning.refusal]
+    failures += [Report(meaning.path, error=meaning.refusal) for meaning in refused if meaning.kind != "project"]
+    return Scope(
+        places=distinct(places),
+        projects=[meaning.path for meaning in meanings if meaning.kind == "project"],
+        failures=failures,
+        without_memory=[
+            Report(meaning.path, error=meaning.refusal) for meaning in refused if meaning.kind == "project"
+        ],
+        possible_pair=possible_pair,
+        subagents=[folder for meaning in meanings for folder in meaning.subagents],
+    )
 
 
 def distinct(places: Iterable[Place]) -> list[Place]:
@@ -7499,6 +7649,15 @@ def find_unchecked(finder: Finder, scope: Scope, options: Options) -> list[Place
     return [finder.place_of(folder) for key, folder in folders.items() if key not in checked]
 
 
+def find_subagents(finder: Finder, scope: Scope, told_of: Iterable[Place]) -> list[Place]:
+    """Return the subagents' folders of a run's projects and arguments, less those that it tells of already."""
+    folders = list(scope.subagents)
+    for project in scope.projects:
+        folders += subagent_folders(finder, project)
+    known = {identity(place.path) for place in told_of}
+    return distinct(finder.place_of(folder) for folder in folders if identity(folder) not in known)
+
+
 class Steps(NamedTuple):
     """What is to be done about the folders that nothing uses."""
 
@@ -7510,8 +7669,9 @@ class Steps(NamedTuple):
 def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray]) -> Steps:
     """How far each sure stray has been copied or, for one folder without a project, how to retire it."""
     audits = [report.audit for report in reports if report.audit]
+    may_retire = not any(report.error for report in reports)  # a failed argument may be the mistyped new directory
     is_one_orphan = len(audits) == 1 and NO_PROJECT in audits[0].findings and not strays
-    if is_one_orphan and (default := default_path_of(finder, audits[0].path)):
+    if may_retire and is_one_orphan and (default := default_path_of(finder, audits[0].path)):
         return Steps(retirement=retirement_of(default, ties_on_machine(finder, ())))
     sure = [stray for stray in strays if not stray.guessed_from and not dangling_link(stray.path)]
     if not sure:
@@ -7525,6 +7685,8 @@ def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray
             handovers.append(handover_of(finder, stray, ties))
         except FAILURES as failure:
             failures.append(failure_report(stray.path, failure))
+    if not may_retire:
+        handovers = [handover._replace(retirement=None) for handover in handovers]
     return Steps(handovers, failures=failures)
 
 
@@ -7584,10 +7746,12 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
 
     strays: list[Stray] = []
     unchecked: list[Place] = []
+    subagents: list[Place] = []
     steps = Steps()
     if options.command == "check":
         strays = find_strays(finder, scope, strays_of)
         unchecked = find_unchecked(finder, scope, options)
+        subagents = find_subagents(finder, scope, scope.places + unchecked)
     if options.command == "check" and not (options.all or options.json or options.why):
         steps = find_steps(finder, reports, strays)
         reports += steps.failures
@@ -7609,7 +7773,7 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
             reports.append(failure_report(str(options.baseline), failure))
 
     destinations = [finder.place_of(handover.stray.destination, handover.stray.project) for handover in steps.handovers]
-    arguments = find_arguments(finder, scope, unchecked + destinations) | arguments
+    arguments = find_arguments(finder, scope, unchecked + subagents + destinations) | arguments
     return Run(
         reports=reports,
         arguments=arguments,
@@ -7621,6 +7785,8 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
         pair=scope.pair,
         retirement=steps.retirement,
         unchecked=unchecked,
+        subagents=subagents,
+        possible_pair=scope.possible_pair,
         found_nothing_here=is_bare and bool(scope.without_memory),
         searched=searched,
         profiles=profiles,

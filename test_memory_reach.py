@@ -10,8 +10,8 @@ The sections, each under a banner, and their classes:
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
-    Finding      TheCurrentProject, Settings, EveryFolder, Imports, OneAnswer, SourceTrees, Guesses, Advice,
-                 and a seeded property: RandomHomes
+    Finding      TheCurrentProject, Settings, EveryFolder, Imports, Subagents, DeepTrees, OneAnswer, SourceTrees,
+                 Guesses, Advice, and a seeded property: RandomHomes
     Screens      Request, Reports, Commands, SeveralFolders, Why
     Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
     Promises     Trust, which checks the module's docstring against its syntax tree
@@ -475,6 +475,14 @@ class WideScripts(Case):
         self.assertEqual((audit["index"]["lines_past_cut"], audit["counts"]["beyond"]), (36, 36))
         self.assertEqual(self.apply(folder)["listed"], 36)
         self.cli("check", folder, "--strict", code=0)
+
+    def test_the_totals_give_the_count_by_characters_too_if_it_differs(self):
+        write(self.memory_of(write(self.home / "plain", {})), ONE_BURIED)
+        self.assertNotIn("counts characters", self.cli("check", "--all").out)
+        write(self.memory_of(self.root), self.FILES)
+        totals = r"37 .* are buried: .* loads\. Claude Code counts characters \(--unit chars\), by which 1 is\.\n"
+        self.assertRegex(self.cli("check", "--all").out, totals)
+        self.assertRegex(self.cli("check", "--all", "--unit", "chars").out, r"1 .* is buried: .* loads\.\n")
 
     def test_nothing_says_that_a_line_does_not_load(self):
         memory = write(self.memory_of(self.root), self.FILES)
@@ -3531,6 +3539,15 @@ class Settings(FolderCase):
             self.settings(project, name, autoMemoryDirectory=str(own))
             self.assertIn("Nothing is wrong", self.cli("check", "--all", code=0).out)
 
+    def test_an_empty_index_ends_that_warning_if_the_setting_is_right(self):
+        project = write(self.home / "shop", {f"memory/{INDEX}": ""})
+        self.settings(project, autoMemoryDirectory="~/new/memory")
+        (folder,) = re.findall(
+            "If the setting is right, an empty MEMORY.md in (.*) ends", self.cli("check", project).err
+        )
+        write(Path(folder), {INDEX: ""})
+        self.assertEqual(self.cli("check", project, code=0).err, "")
+
     def test_a_setting_that_leads_to_a_new_folder_is_none(self):
         project = write(self.home / "shop", {f"docs/{INDEX}": "", INDEX: ""})
         self.settings(project, autoMemoryDirectory="~/new/memory")
@@ -4097,10 +4114,114 @@ class Imports(FolderCase):
             self.assertTrue(self.importer(self.memory))
         self.assertNotIn(str(self.work / ".env"), [call.args[0] for call in read.call_args_list])
 
+    def test_a_file_that_many_projects_import_is_parsed_once(self):
+        write(self.home, {"shared.md": "what all projects share"})
+        for number in range(5):
+            write(self.project(f"shop{number}")[0], {"CLAUDE.md": "@~/shared.md"})
+        old = write(self.memory_of(self.home / "gone"), HEALTHY)
+        with mock.patch.object(memory_reach, "imports_in", wraps=memory_reach.imports_in) as parse:
+            self.assertIn("retire it", self.cli("check", old).out)
+        self.assertEqual(parse.call_args_list.count(mock.call("what all projects share")), 1)
+
     def test_only_so_many_imports_and_lines_are_followed(self):
         for before in " ".join(f"@{number}.md" for number in range(1000)), "\n" * 20_000:
             write(self.work, {"CLAUDE.md": before + " @m/MEMORY.md"})
             self.assertIsNone(self.importer(self.memory))
+
+
+class Subagents(FolderCase):
+    def setUp(self):
+        super().setUp()
+        self.shop = write(
+            self.home / "shop", {".claude/agent-memory/README.md": "", ".claude/agent-memory/new/.keep": ""}
+        )
+        self.reviewer = write(self.shop / ".claude/agent-memory/reviewer", ONE_BURIED)
+        self.tester = write(self.shop / ".claude/agent-memory-local/tester", HEALTHY)
+        write(self.config / "agent-memory/users", ONE_BURIED)
+        os.chdir(self.shop)
+
+    def checked_by_last_line(self, told):
+        checked = subprocess.run(told.splitlines()[-1] + " --json", shell=True, capture_output=True)
+        return [Path(it["path"]) for it in json.loads(checked.stdout)["folders"]]
+
+    def test_a_check_of_a_project_ends_with_the_command_that_checks_them(self):
+        self.assertIn("has no memory yet, other than its subagents'", self.cli("check").err)
+        for own_files, code, folders in ({}, 2, 0), (HEALTHY, 0, 1):
+            write(self.memory_of(self.shop), own_files)
+            for args in [], [self.shop]:
+                told = self.cli("check", *args, "--strict", code=code).out
+                self.assertIn("2 subagents keep their own memory in this project", told)
+                self.assertNotIn("Nothing is wrong", told)
+                self.assertEqual(self.checked_by_last_line(told), [self.reviewer, self.tester])
+            report = self.report("check", code=code)
+            self.assertEqual((len(report["folders"]), len(report["warnings"])), (folders, 2))
+            self.assertIsNone(self.hook("archive", "--apply", stdin=""))
+            self.assertFalse((self.reviewer / ARCHIVE).exists())
+
+    def test_they_are_named_from_a_subdirectory_and_a_worktree(self):
+        project, worktree = self.repository()
+        write(project / ".claude/agent-memory/helper", HEALTHY)
+        for start in project / "src", worktree:
+            self.assertIn("1 subagent keeps its own memory", self.cli("check", start).out)
+
+    def test_none_is_named_that_the_run_covers_or_names_as_imported(self):
+        self.assertNotIn("subagent", self.cli("check", "--all", self.shop).out)
+        write(self.shop, {"CLAUDE.md": "@.claude/agent-memory/reviewer/MEMORY.md"})
+        self.assertEqual(self.cli("check").out.count("reviewer"), 1)
+
+    def test_an_agent_memory_directory_points_to_the_folders_in_it(self):
+        write(self.memory_of(write(self.shop, {".git/HEAD": ""})), ONE_BURIED)
+        for folder in self.reviewer, self.tester, self.config / "agent-memory/users":
+            self.assert_refused(f"give those, such as {folder}", "archive", folder.parent, "--apply")
+            self.assertEqual(self.checked_by_last_line(self.cli("check", folder.parent, code=2).out), [folder])
+        self.assert_refused("none has notes yet", "check", write(self.config / "agent-memory-local", {}))
+
+    def test_a_project_of_that_name_is_still_a_project(self):
+        project, memory = self.project("agent-memory")
+        self.assertEqual(self.audit(project)["path"], str(memory))
+
+
+@linux_only
+class DeepTrees(FolderCase):
+    def nested(self, top, depth):
+        """Make a chain of directories, and return the last. Python's own functions for trees would recurse too far."""
+        for _ in range(depth):
+            top /= "d"
+            top.mkdir()
+            self.addCleanup(top.rmdir)
+        return top
+
+    def test_rules_are_read_though_a_symlink_loop_lies_far_down(self):
+        project, _ = self.project("shop")
+        memory = write(project / "m", HEALTHY)
+        rules = project / ".claude/rules"
+        bottom = write(rules / ("d/" * 30), {"a.md": "@~/shop/m/MEMORY.md"})
+        (bottom / "loop").symlink_to(rules)
+        self.assertEqual(self.audit(memory)["index"]["imported_by"], str(bottom / "a.md"))
+
+    def test_a_link_into_an_old_folder_is_found_at_any_depth(self):
+        old = write(self.memory_of(self.home / "gone"), HEALTHY)
+        _, other = self.project("shop")
+        link = self.nested(other, 1100) / "link"
+        link.symlink_to(old)
+        self.addCleanup(link.unlink)
+        self.assertIn("link links into it", self.cli("check", old, code=0).out)
+
+    def test_an_old_folder_that_is_too_deep_is_refused_and_still_guessed(self):
+        old = write(self.memory_of(self.home / "old/shop"), HEALTHY)
+        self.nested(write(old / "sub/.hidden", {}), 1100)
+        project = write(self.home / "shop", {})
+        self.assertIn("depth limit", self.cli("check", old, project, code=2).err)
+        self.assertEqual(self.strays(project), [(old, self.memory_of(project))])
+
+    def test_a_long_chain_of_symlinks_stops_no_other_folder(self):
+        _, healthy = self.project("blog")
+        folder = write(self.config / "agent-memory/helper", {"1100": ""})
+        for number in range(1100):
+            (folder / str(number)).symlink_to(str(number + 1))
+        (folder / INDEX).symlink_to("0")
+        self.assertEqual(self.found(), {healthy: []})
+        self.assertIn("is a symlink to", self.cli("archive", "--all", "--apply", code=2).err)
 
 
 class OneAnswer(FolderCase):
@@ -4464,6 +4585,15 @@ class Guesses(StrayCase):
         os.utime(write(self.home / "code/fresh", {"old.py": ""}) / "old.py", (0, 0))
         self.assertEqual(self.guesses(self.home / "code/fresh"), [old])
 
+    def test_the_folders_of_repositories_are_not_guessed_for_their_renamed_parent(self):
+        _, api = self.left_behind("code/acme/api", "code/newco/api")
+        self.left_behind("code/acme/web", "code/newco/web")
+        (self.home / "code/acme").rmdir()
+        parents = write(self.memory_of(self.home / "code/acme"), self.OLD)
+        os.utime(self.home / "code/newco/api", (0, 0))
+        self.assertEqual(self.guesses(self.home / "code/newco"), [parents])
+        self.assertEqual(self.guesses(self.home / "code/newco/api"), [api])
+
     def test_a_folder_that_has_only_an_index_is_guessed(self):
         for before, after in ("code/shop", "code/store"), ("a/blog", "b/blog"):
             project, old = self.left_behind(before, after)
@@ -4527,7 +4657,7 @@ class Guesses(StrayCase):
         self.assertIn("1 note, last written", self.cli("check", project).out)
         told = self.cli("check", old, project).out
         self.assertRegex(told, "shop +1 note +no project")
-        self.assertIn("Copy the 1 missing note and 2 other files.", told)
+        self.assertIn("Copy the 1 missing note and 2 other files (rule.md, MEMORY 2.md, rule.sync-", told)
 
     def test_the_home_directory_gets_none(self):
         self.left_behind("foo", "bar")
@@ -4747,6 +4877,45 @@ class Advice(StrayCase):
         self.follow(gone, project)
         self.assertIn("has been retired", self.cli("check", gone, project).err)
         self.assert_all_is_well("NEVER charge")
+
+    def test_a_run_in_which_an_argument_failed_retires_nothing(self):
+        _, orphan = self.left_behind("code/shop", "code/store")
+        project, stranded = self.project("blog")
+        self.settings(project, autoMemoryDirectory=str(self.folder(HEALTHY)))
+        for old in orphan, self.home / "code/shop", stranded:
+            self.assertEqual(len(self.retirements(old)), 1)
+            for typo in self.home / "code/stoer", write(self.home / "notes.txt", {}) / INDEX, "x" * 5000:
+                self.assertEqual(self.retirements(old, typo), [])
+
+    def test_an_old_directory_that_was_made_again_leads_to_the_steps(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        again = write(self.home / "code/shop", {".vscode/settings.json": "{}"})
+        for files in {}, self.NEW:
+            write(self.memory_of(project), files)
+            *_, advice, command = self.cli("check", again, project).out.splitlines()
+            self.assertIn("If the first project was renamed to the second", advice)
+            paired = subprocess.run(command, shell=True, capture_output=True, encoding="utf-8")
+            self.assertIn("Go on only if they are this project's", paired.stdout)
+        for args in [again], [again, again], [again, project, self.project("blog")[0]], [again, project, "--all"]:
+            self.assertNotIn("first project", self.cli("check", *args).out)
+
+    def test_the_copy_names_the_missing_notes_within_show(self):
+        project, old = self.left_behind("code/shop", "code/store")
+        write(old, empty_notes("a.md", "b.md"))
+        for show, names in (3, " (a.md, b.md, rule.md)"), (1, " (a.md, ... and 2 more (--show N))"), (0, ""):
+            self.assertIn(f"1. Copy the 3 missing notes{names}. ", self.cli("check", old, project, "--show", show).out)
+
+    def test_sharing_is_not_offered_where_it_would_hide_the_notes_of_a_moved_folder(self):
+        for sync, directory in itertools.product([{}, {".git/HEAD": ""}], ["code", "home"]):
+            number = next(self.numbers)
+            project, old = self.left_behind(f"code/shop{number}", f"code/store{number}")
+            moved = self.folder({INDEX: ""})
+            self.settings(project if directory == "code" else self.home, autoMemoryDirectory=str(moved))
+            self.assertIn("share", self.cli("check", write(old, sync), project).out)
+            write(moved, HEALTHY)
+            told = self.cli("check", old, project).out
+            self.assertNotIn("share", told)
+            self.assertEqual("not synced" in told, bool(sync))
 
     def synced_folders(self):
         """A renamed project and its old folder, for each way in which that may be synced."""
@@ -6230,7 +6399,7 @@ ALLOWED_ANYWHERE = {
     "io": {"BytesIO", "TextIOWrapper"},
     "os": {"PathLike", "environ", "fsdecode", "fsencode", "fspath", "sep", "stat_result"}
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
-    | {"W_OK", "access", "get_exec_path", "major", "minor", "strerror", "walk"},
+    | {"DirEntry", "W_OK", "access", "get_exec_path", "major", "minor", "strerror"},
     "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normpath"}
     | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samestat", "split"},
     "posixpath": {"dirname", "join", "normpath"},
