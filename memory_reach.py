@@ -504,8 +504,7 @@ def choose_plan(folder: Folder, undo: bool) -> Plan:
 
 
 def has_anything_to_undo(folder: Folder) -> bool:
-    has_our_line = re.search(OUR_LINE, decode(folder.index or b"")) is not None
-    return has_our_line or archive_after_undo(folder) != folder.archive
+    return has_our_line(folder.index) or archive_after_undo(folder) != folder.archive
 
 
 def plan_archive(folder: Folder, unit: Unit) -> Plan:
@@ -2546,6 +2545,11 @@ INDENTED_LINE = rf"[ \t]+{COMMENT_LINES}|[ \t].*\n?|\r?\n"  # an indented commen
 LINE_WITHOUT_BULLET = r"(?![-*+] ).+\n?|\n"
 
 
+def has_our_line(index: bytes | None) -> bool:
+    text = decode(index or b"")
+    return POINTER_LINK in text and bool(re.search(OUR_LINE, text))  # the first test spares compiling the pattern
+
+
 def without_our_lines(text: str, start: int = 0) -> str:
     """Take our lines out from `start` on, each with its line end or, if it has none, the one before it."""
     kept = []
@@ -2784,6 +2788,12 @@ def new_finding(code: Code, fact: str, advice: str, *spots: Spot, file: str = IN
     return Finding(code, file, spots[0].line, f"{fact} ({details}). {advice}", False, fact, spots, advice)
 
 
+MISSING_ARCHIVE = new_finding(
+    "stale-archive",
+    f"the archive is gone, but {INDEX} still links to it",
+    "Run `archive --apply` on this folder.",
+    file=ARCHIVE,
+)
 NOT_TEXT = new_finding(
     "encoding",
     f"{INDEX} is not text, and may be encrypted",
@@ -3001,6 +3011,8 @@ def link_findings(folder: Folder) -> Iterator[Finding]:
             first_line = first_lines.setdefault(note, link.line)
             if first_line != link.line:
                 yield one_of_many("duplicate-entry", INDEX, link.line, f"{note}, as in line {first_line}")
+    if is_archive_missing(folder):  # that has a finding of its own, which needs no edit of the index
+        dead = [link for link in dead if ARCHIVE not in link.candidates]
     if dead:
         yield from dead_link_findings(folder, dead)
 
@@ -3061,7 +3073,9 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
             yield one_of_many("partly-scanned", name, None, f"{size:,} bytes")
     for name in folder.conflict_copies:
         yield one_of_many("conflict-copy", name, None, "a copy")
-    if folder.index is not None and is_ours(folder.archive) and not folder.unread:
+    if is_archive_missing(folder):
+        yield MISSING_ARCHIVE
+    elif folder.index is not None and is_ours(folder.archive) and not folder.unread:
         yield from archive_findings(folder)
 
 
@@ -3107,7 +3121,7 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
             advice = f"{IMPORT_CAVEAT} {advice}"
         if load.is_too_large:
             fact += f", as the file is over {MAX_INDEX // MIB} MiB, comments and frontmatter included"
-        yield new_finding("past-cut", fact, advice, *past_cut_spots(folder, load))
+        yield new_finding("past-cut", fact, advice, *joined_by_line(past_cut_spots(folder, load)))
     elif is_nearly_full and folder.loader != "import":
         room = f"{counted(MAX_LINES - size.lines, 'line')} and {counted(MAX_SIZE - size.chars, 'character')}"
         fact = f"{INDEX} is nearly full. All of it still loads, with room for {room} more"
@@ -3126,6 +3140,12 @@ def past_cut_spots(folder: Folder, load: Load) -> Iterator[Spot]:
         ranks = ("the longest line", "the second longest", "the third longest")
         for rank, (number, size) in zip(ranks, sizes.most_common(len(ranks))):
             yield Spot(number, f"{rank}, {counted(size, 'character')}")
+
+
+def joined_by_line(spots: Iterable[Spot]) -> Iterator[Spot]:
+    """Make one spot of all those that are about the same line."""
+    for group in group_by(lambda spot: str(spot.line), spots).values():
+        yield Spot(group[0].line, "; also ".join(spot.text for spot in group))
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
@@ -3151,6 +3171,11 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
             linked = counted(len(late), "note is", "notes are")
             yield one_of_many("long-file", note, None, f"{linked} linked only from far down in it")
+
+
+def is_archive_missing(folder: Folder) -> bool:
+    """Tell whether our line is still in the index, though the archive that it leads to has been deleted."""
+    return folder.archive is None and has_our_line(folder.index)
 
 
 def archive_findings(folder: Folder) -> Iterator[Finding]:
@@ -5814,7 +5839,7 @@ class Screen:
     def names(self, title: str, names: Sequence[str]) -> None:
         """Print a list, capped by --show."""
         if names:
-            self.line(f"  {title}: {len(names)}")
+            self.line(f"  {title}: {len(names):,}")
         for name in self.capped(names):
             self.prose(name, lead="    ")
 
@@ -6251,7 +6276,7 @@ def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
     for match in matches:
         if not match.prefix.endswith("/"):
             out.prose(f"{match.prefix} lacks its final slash, so it matches nothing; write {match.prefix}/", lead="  ")
-            out.names("siblings lost", [f"{name} ({count})" for name, count in match.siblings.items()])
+            out.names("siblings lost", [f"{name} ({count:,})" for name, count in match.siblings.items()])
 
 
 def print_in_full(out: Screen, options: Options, audit: Audit) -> None:
@@ -6452,7 +6477,7 @@ def print_guesses(out: Screen, options: Options, run: Run) -> None:
             out.prose(guess_text(guess), lead=f"  {out.showable(parent_name(guess.path))}  ")
         out.step(advice, *(pairing_command(options, guess) for guess in shown))
     if len(guesses) > out.show:
-        out.prose(f"Folders that may have been left behind: {len(guesses) - out.show} more (--show N)")
+        out.prose(f"Folders that may have been left behind: {len(guesses) - out.show:,} more (--show N)")
 
 
 def print_handovers(out: Screen, options: Options, run: Run) -> None:
@@ -6612,6 +6637,9 @@ def offer_archive(out: Screen, options: Options, run: Run) -> None:
     aim = "bring the archive up to date"
     if any(audit.buried for audit in worth_it):
         aim = "bring the buried notes back"
+    is_skipped_by_all = any(MISSING_ARCHIVE in audit.findings and not audit.buried for audit in worth_it)
+    if is_skipped_by_all:  # --all leaves alone a folder with no archive and nothing buried
+        options = options._replace(all=False)
     if folders:
         out.step(f"To {aim}, start with a preview, which writes nothing:", archive_command(options, run, folders))
 
@@ -6705,6 +6733,7 @@ def print_each_report(out: Screen, options: Options, run: Run, has_rows: bool) -
     for report in run.reports:
         if listing := report.listing:
             out.heading(listing.path)
+            # Programs read this summary line, so like the three of a folder it keeps its form.
             out.line(f"  {len(listing.memories)} memories, {listing.directories} directory nodes")
         elif report.audit and not has_rows:
             print_in_full(out, options, report.audit)
@@ -6785,6 +6814,7 @@ def in_reach_text(notes: int) -> str:
 
 
 COLOUR_BY_STATE: dict[State, Colour] = {"confirmed": "green", "failed": "red"}
+PAST_TENSE: dict[Action, str] = {"create": "created", "update": "updated", "remove": "removed"}
 MAX_QUOTE = 500  # characters of an index line that has stopped loading
 
 
@@ -6846,7 +6876,7 @@ def remarks_on_index(out: Screen, archived: Archived, is_done: bool) -> Iterator
     for number, text in list(details.pushed.items())[: out.show]:
         yield f"{INDEX}:{number} {fate}, to make room: {quote_of(text)}"
     if len(details.pushed) > out.show:
-        yield f"index lines pushed out to make room: {len(details.pushed) - out.show} more (--show N)"
+        yield f"index lines pushed out to make room: {len(details.pushed) - out.show:,} more (--show N)"
     for number in details.leftovers:
         yield f"{INDEX}:{number} still leads to the archive; it is your line, so delete it"
 
@@ -6862,6 +6892,8 @@ def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
     action = f"{outcome.action} "
     if outcome.state == "unchanged":
         action = ""
+    elif outcome.action and outcome.state == "confirmed" and out.is_terminal:  # programs read a pipe's wording
+        action = f"{PAST_TENSE[outcome.action]} "
     state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
     out.phrases(Phrase("  "), state, Phrase(f": {action}{shown(outcome.file)}"))
     if outcome.action and os.path.islink(outcome.file):
@@ -6870,21 +6902,33 @@ def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
         out.line(f"    backup: {shown(outcome.backup)}")
 
 
-def print_archived(out: Screen, archived: Archived, is_done: bool) -> None:
+def nothing_to_do_text(archived: Archived, undo: bool) -> str:
+    """Say why `archive` has no file to change in this folder."""
+    if undo:
+        return "Nothing to do: this tool has no archive or index line here."
+    if archived.listed:
+        return f"Nothing to do: the archive is up to date, and lists {counted(archived.listed, 'note')}."
+    if archived.beyond_before:  # the folder has no index, which its finding says
+        return "Nothing to do."
+    return "Nothing to do: no note is buried."
+
+
+def print_archived(out: Screen, options: Options, archived: Archived) -> None:
     out.heading(archived.path)
     if not has_work(archived):
-        out.prose(f"nothing to do: {archived.listed} listed in the archive, {archived.beyond_before} buried", lead="  ")
+        out.prose(nothing_to_do_text(archived, options.undo))
     else:
         for outcome in archived.changes:
             print_outcome(out, archived.path, outcome)
         if archived.after:
             print_plan(out, archived)
-    for remark in remarks_on(out, archived, is_done):
+    for remark in remarks_on(out, archived, options.apply):
         out.quoting_prose(remark, "yellow", lead="  ")
     for finding in archived.findings:
         if finding.code == "stranded":
             out.prose(f"{heading_of([finding])}. No archive mends that; `check` says what does.", "red", lead="  ")
-    out.line()
+    if has_work(archived):
+        out.line()
 
 
 def print_plan(out: Screen, archived: Archived) -> None:
@@ -6899,7 +6943,7 @@ def print_plan(out: Screen, archived: Archived) -> None:
     if details.carried:
         out.prose(f"carried over to its end: {counted(details.carried, 'line')} that someone else added", lead="  ")
     if not is_stranded(archived.findings):
-        out.line(f"  buried: {archived.beyond_before} before, {archived.beyond_after} after")
+        out.line(f"  buried: {archived.beyond_before:,} before, {archived.beyond_after:,} after")
 
 
 def archive_row(out: Screen, options: Options, run: Run, report: Report) -> Row | None:
@@ -6948,9 +6992,9 @@ def archive_totals_text(options: Options, run: Run, finished: Sequence[Archived]
     elif not busy:
         text = f"There is nothing to do in {folders_text(run, len(finished))}."
     elif options.apply:
-        text = f"{len(busy)} of {folders} changed: {before} before, {after:,} now. {files}"
+        text = f"{len(busy):,} of {folders} changed: {before} before, {after:,} now. {files}"
     else:
-        text = f"{len(busy)} of {folders} would change: {before} before, {after:,} after. {files}"
+        text = f"{len(busy):,} of {folders} would change: {before} before, {after:,} after. {files}"
     if run.errors:
         text += f" {counted(len(run.errors), 'folder')} failed."
     if len(loading) < len(finished):
@@ -6968,7 +7012,7 @@ def print_lines_still_lost(out: Screen, run: Run, finished: Sequence[Archived]) 
         if len(run.reports) == 1:
             out.prose(f"That leaves {lines}; `check` says more.", "red")
         elif others:
-            out.prose(f"That leaves {1 + len(others)} folders with {lines}; `check` them.", "red")
+            out.prose(f"That leaves {1 + len(others):,} folders with {lines}; `check` them.", "red")
         else:
             out.prose(f"That leaves {row_name(run, first.path)} with {lines}; `check` it.", "red")
 
@@ -7011,7 +7055,7 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
     is_several = len(run.reports) > 1
     for archived in folders:
         if not is_several or (options.is_show_given and has_work(archived)):
-            print_archived(out, archived, options.apply)
+            print_archived(out, options, archived)
     if is_several:
         if rows := [row for report in run.reports if (row := archive_row(out, options, run, report))]:
             print_rows(out, rows)
@@ -7132,7 +7176,7 @@ class News(NamedTuple):
 def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[News]:
     if was_changed(archived) and archived.listed:
         fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
-        change = f"{archived.beyond_before} buried before, {archived.beyond_after} now"
+        change = f"{archived.beyond_before:,} buried before, {archived.beyond_after:,} now"
         yield News(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
 
     if did_change(archived, ARCHIVE) and archived.details.removed:
@@ -7240,7 +7284,7 @@ def within_limit(lines: Sequence[str], rest: str) -> str:
 
 def message_for_person(news: Sequence[News]) -> str:
     """The urgent lines lose their other news only if they would not all fit with it."""
-    rest = PROGRAM + ": ... and {} more; see `check --all`."
+    rest = PROGRAM + ": ... and {:,} more; see `check --all`."
     lines = [f"{PROGRAM}: {visible(item.for_person)}" for item in news]
     urgent = [line for line, item in zip(lines, news) if item.is_urgent]
     if len("\n".join([*urgent, rest.format(len(news))])) > MAX_NEWS:
@@ -7255,7 +7299,7 @@ def hook_json(options: Options, run: Run) -> Json:
     if news:
         whole["systemMessage"] = message_for_person(news)
     if for_agent := [visible(item.for_agent) for item in news if item.for_agent]:
-        context = within_limit(for_agent, "... and {} more.")
+        context = within_limit(for_agent, "... and {:,} more.")
         whole["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}
     return whole
 
@@ -7501,7 +7545,7 @@ def progress_line(total: int) -> Iterator[Callable[[int], None]]:
     def show(number: int) -> None:
         nonlocal shown
         if screen.is_terminal and time.monotonic() - started > PROGRESS_WAIT:
-            shown = f"folder {number} of {total}"
+            shown = f"folder {number:,} of {total:,}"
             overwrite_line(shown)
 
     try:

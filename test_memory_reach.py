@@ -12,7 +12,7 @@ The sections, each under a banner, and their classes:
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
     Finding      TheCurrentProject, Settings, EveryFolder, Imports, Subagents, DeepTrees, OneAnswer, SourceTrees,
                  Guesses, Advice, and a seeded property: RandomHomes
-    Screens      Request, Reports, Commands, SeveralFolders, Why
+    Screens      Request, Reports, ArchiveScreens, Commands, SeveralFolders, Why
     Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
     Promises     Trust, which checks the module's docstring against its syntax tree
     The client   RealClient, which runs only if it is given a binary
@@ -1389,7 +1389,7 @@ class StoredFormats(Case):
                 self.apply(folder)
                 self.assertEqual(text_of(folder / INDEX), f"# Memory\n{POINTER}\n- [a](a.md)\n")
                 self.assertEqual(text_of(folder / ARCHIVE), HEADER + "- `lost.md`: second\n")
-                self.assertIn("nothing to do", self.cli("archive", folder, "--apply").out)
+                self.assertIn("Nothing to do", self.cli("archive", folder, "--apply").out)
                 for undone in folder, self.archived_earlier(pointer, header):
                     self.apply(undone, "--undo")
                     self.assertEqual(users_files(undone), original)
@@ -1573,7 +1573,7 @@ class OthersLines(Case):
                 folder = self.folder({INDEX: "", ARCHIVE: HEADER + edited, "a.md": "text", "b.md": "text"})
                 self.apply(write(folder, {"d.md": "text"}))
                 self.assertEqual(text_of(folder / ARCHIVE), f"{HEADER}{a}{b}{d}\n{carried}")
-                self.assertIn("nothing to do", self.cli("archive", folder, "--apply").out)
+                self.assertIn("Nothing to do", self.cli("archive", folder, "--apply").out)
                 (folder / "d.md").unlink()
                 self.apply(folder)
                 self.assertEqual(text_of(folder / ARCHIVE), f"{HEADER}{a}{b}\n{carried}")
@@ -1581,7 +1581,7 @@ class OthersLines(Case):
     def test_a_remark_that_an_earlier_release_carried_over_is_left_until_it_has_to_move(self):
         folder = self.archived()
         append(folder / ARCHIVE, "\n  - obsolete\n")
-        self.assertIn("nothing to do", self.cli("archive", folder, "--apply").out)
+        self.assertIn("Nothing to do", self.cli("archive", folder, "--apply").out)
 
     def test_a_remark_that_undo_takes_out_is_kept_with_the_name_of_its_note(self):
         folder = self.archived()
@@ -1844,7 +1844,7 @@ class ApplyAndUndo(Case):
         news = "5 index lines that do not load"
         self.assertIn(news, self.cli("archive", folder, "--apply", code=0).out)
         told = self.cli("archive", folder, code=0).out
-        self.assertIn("nothing to do", told)
+        self.assertIn("Nothing to do", told)
         self.assertEqual(self.apply(folder)["lines_past_cut"], 5)
         self.assertIn(news, told.splitlines()[-1])
 
@@ -1853,7 +1853,7 @@ class ApplyAndUndo(Case):
         self.apply(folder)
         before = contents(folder)
         os.utime(folder / "lost.md", (0, 0))
-        self.assertIn("nothing to do", self.cli("archive", folder, "--apply", code=0).out)
+        self.assertIn("Nothing to do", self.cli("archive", folder, "--apply", code=0).out)
         self.assertEqual(contents(folder), before)
 
     def test_with_nothing_to_list_there_is_no_archive(self):
@@ -1911,7 +1911,7 @@ class ApplyAndUndo(Case):
         for index in CONFLICT, "text".encode("utf-16") + b"x":
             memory = write(self.memory_of(self.home), {INDEX: index, "lost.md": ""})
             for args in ["--all"], [memory], ["--all", "--apply"]:
-                self.assertIn("nothing to do", self.cli("archive", "--undo", *args, code=0).out)
+                self.assertIn("Nothing to do", self.cli("archive", "--undo", *args, code=0).out)
         for files in {INDEX: f"{POINTER}\n{CONFLICT}"}, {INDEX: CONFLICT, ARCHIVE: HEADER}:
             write(memory, files)
             self.assert_refused("merge conflict", "archive", "--all", "--undo", "--apply")
@@ -5446,7 +5446,7 @@ class Reports(ScreenCase):
         self.projects({"shop": {INDEX: filler(200), "lost.md": ""}})
         shown = self.on_terminal("archive", "shop", "--apply").replace("\\", "/")
         self.assertEqual(shown.count(self.memory_of(self.home / "shop").parent.name), 1)
-        self.assertIn(f"  confirmed: update MEMORY.md\n    backup: {BACKUPS}/MEMORY.md.000001.bak\n", shown)
+        self.assertIn(f"  confirmed: updated MEMORY.md\n    backup: {BACKUPS}/MEMORY.md.000001.bak\n", shown)
         folder = self.folder(ONE_BURIED)
         piped = self.cli("archive", folder, "--apply").out
         self.assertIn(f"update {folder / INDEX}\n    backup: {folder / BACKUPS}", piped)
@@ -5572,6 +5572,51 @@ class Reports(ScreenCase):
             told = self.cli(command, *args)
             prose = re.sub("line.s. past the load cut", "", told.out + told.err)
             self.assertNotRegex(prose, r"slug|stray|the client|load cut|unloaded|pointer")
+
+
+class ArchiveScreens(ScreenCase):
+    def test_with_nothing_to_do_one_sentence_says_why(self):
+        healthy = self.folder(HEALTHY)
+        repaired = self.folder(ONE_BURIED)
+        self.apply(repaired)
+        for folder, flags, reason in [
+            (healthy, [], "no note is buried"),
+            (repaired, ["--apply"], "the archive is up to date, and lists 1 note"),
+            (self.folder(ONE_BURIED), ["--undo"], "this tool has no archive or index line here"),
+        ]:
+            self.assertEqual(self.on_terminal("archive", folder, *flags), f"{folder}\nNothing to do: {reason}.\n")
+
+    def test_a_terminal_gets_the_past_tense_for_what_is_confirmed(self):
+        folder = self.folder(ONE_BURIED)
+        self.assertIn("planned: create memory", self.on_terminal("archive", folder))
+        self.assertRegex(self.on_terminal("archive", folder, "--apply"), "confirmed: created .*\n.*confirmed: updated ")
+        self.assertIn("confirmed: removed ", self.on_terminal("archive", folder, "--apply", "--undo"))
+        self.assertIn("confirmed: create ", self.cli("archive", folder, "--apply").out)
+
+    def test_counts_have_their_commas(self):
+        memory = write(self.memory_of(self.root), {INDEX: "", **empty_notes(*(f"n{n}.md" for n in range(1011)))})
+        self.assertIn("buried: 1,011\n", self.on_terminal("check", memory))
+        self.assertRegex(self.on_terminal("archive", memory), "(?s)added: 1,011\n.*buried: 1,011 before")
+        self.assertIn("(1,011 buried before", self.hook("archive", "--apply")["systemMessage"])
+
+    def test_past_cut_gives_one_row_for_a_line(self):
+        told = self.cli("check", self.folder({INDEX: "a\nb\n" + "x" * 25_000})).out
+        (row,) = re.findall("MEMORY.md:3 .*", told)
+        self.assertRegex(row, "the first of them; also a line with no link .*; also the longest line, 25,000")
+
+    def test_a_deleted_archive_needs_only_another_run(self):
+        for is_note_deleted, args in itertools.product([False, True], [[], ["--all"]]):
+            memory = write(self.memory_of(self.home), ONE_BURIED)
+            self.apply(memory)
+            (memory / ARCHIVE).unlink()
+            if is_note_deleted:
+                (memory / "lost.md").unlink()
+            self.assertEqual(self.findings(), [("stale-archive", ARCHIVE, None)])
+            told = self.cli("check", *args).out
+            self.assertIn("Run `archive --apply`", told)
+            self.assertEqual(self.shell(told.splitlines()[-1] + " --apply"), 0)
+            self.cli("check", "--strict", code=0)
+        self.assertEqual(self.findings(self.folder({INDEX: f"- [mine]({ARCHIVE})"})), [("dead-link", INDEX, 1)])
 
 
 class Commands(ScreenCase):
