@@ -403,7 +403,7 @@ def audit_folder(folder: Folder) -> Audit:
     )
 
 
-def load_index(data: bytes, unit: Unit, loader: Loader) -> Load:
+def load_index(data: bytes, unit: Unit, loader: Loader) -> LoadedIndex:
     """Drop frontmatter and comments, trim, and cut. A subagent's index drops nothing, and an import has no cut."""
     codec = codec_of(data)
     pieces: list[tuple[Zone, str]] = []
@@ -434,10 +434,10 @@ def load_index(data: bytes, unit: Unit, loader: Loader) -> Load:
         chars=size_of(measured, "chars", codec),
         lines_past_cut=count_lines(lost),
     )
-    return Load(number_parts(pieces, cut_position, codec), loaded, size, is_too_large)
+    return LoadedIndex(number_parts(pieces, cut_position, codec), loaded, size, is_too_large)
 
 
-def client_load(folder: Folder, index: bytes | None, load: Load) -> Load:
+def client_load(folder: Folder, index: bytes | None, load: LoadedIndex) -> LoadedIndex:
     """What the client really loads of an index, given its `load` in the folder's unit.
 
     Reach is counted in bytes by default, which never claims too much. But the client counts characters, and
@@ -464,7 +464,7 @@ def cut(text: str, unit: Unit, codec: str) -> str:
     return lines[:last_line_end]
 
 
-def walk(folder: Folder, load: Load, archive: bytes | None, depth: int = sys.maxsize) -> dict[str, Route]:
+def walk(folder: Folder, load: LoadedIndex, archive: bytes | None, depth: int = sys.maxsize) -> dict[str, Route]:
     """The shortest route to each file that is at most `depth` steps away, given this index and archive."""
     routes = dict.fromkeys(folder.named_in(load.loaded), Route(1, INDEX))
     level = list(routes)
@@ -528,9 +528,9 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
 
     own_text = draft_archive(folder, folder.load_with_cut(new_index, unit))
     as_it_is = (folder.archive or b"").replace(b"\r\n", b"\n")  # git's autocrlf changes line ends
-    if as_it_is == with_their_text(own_text, folder.archive_lines):  # nothing moves, so no remark needs a name
+    if as_it_is == with_others_text(own_text, folder.archive_lines):  # nothing moves, so no remark needs a name
         return Plan(new_index, folder.archive)
-    return Plan(new_index, with_their_text(own_text, with_remarks_named(folder.archive_lines)))
+    return Plan(new_index, with_others_text(own_text, with_remarks_named(folder.archive_lines)))
 
 
 # ======================================================================================
@@ -567,8 +567,8 @@ def changes_of(folder: Folder, plan: Plan) -> list[Change]:
 @contextmanager
 def locked(path: str) -> Iterator[None]:
     """Keep other runs out of a folder and of its index's real one, and clear what a killed run left."""
-    real_index = resolved(os.path.join(path, INDEX))
-    directories = sorted({resolved(path), os.path.dirname(real_index)})
+    real_index = real_path_of(os.path.join(path, INDEX))
+    directories = sorted({real_path_of(path), os.path.dirname(real_index)})
     with ExitStack() as stack:
         for directory in directories:
             try:
@@ -594,7 +594,7 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
     backups = folder.path(BACKUPS)
     if file_type(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
-    targets = [resolved(folder.path(file)) for file in pending]
+    targets = [real_path_of(folder.path(file)) for file in pending]
     for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
         if os.path.exists(path) and not os.access(path, os.W_OK):
             raise ReachError(f"{path} is read-only; make it writable and run again")
@@ -649,31 +649,31 @@ class Writer:
             after = self._carry_out()
         except FAILURES as failure:
             archived = self.planned._replace(after=None, as_loaded=None, changes=self._outcomes())
-            facts = "; ".join(map(what_became_of, archived.changes))
-            raise ReachError(f"{explain(failure)}. {facts}", archived=archived) from failure
+            facts = "; ".join(map(outcome_text, archived.changes))
+            raise ReachError(f"{error_text(failure)}. {facts}", archived=archived) from failure
         return self.planned._replace(after=after, changes=self._outcomes())
 
     def _carry_out(self) -> Reach | None:
         """Each step is done for both files before the next begins, so neither is written until both can be."""
         pending = [change for change in self.changes if change.action]
         for change in pending:
-            with self._blaming(change.file):
+            with self._mark_failed_on_error(change.file):
                 self._check(change)
         for change in pending:
-            with self._blaming(change.file):
+            with self._mark_failed_on_error(change.file):
                 self._back_up(change)
         for change in pending:
-            with self._blaming(change.file):
+            with self._mark_failed_on_error(change.file):
                 self._write(change)
         after = self.planned.after
         if self.changed:
-            with self._blaming(*self.changed):
+            with self._mark_failed_on_error(*self.changed):
                 after = self._read_back()
         tidy_backups(self.folder, self.changes)
         return after
 
     @contextmanager
-    def _blaming(self, *files: str) -> Iterator[None]:
+    def _mark_failed_on_error(self, *files: str) -> Iterator[None]:
         """If this step fails, so have these files."""
         try:
             yield
@@ -710,7 +710,7 @@ class Writer:
         self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
     def _write(self, change: Change) -> None:
-        path = resolved(self.folder.path(change.file))
+        path = real_path_of(self.folder.path(change.file))
         try:
             with errors_about(path):
                 if change.new is None:
@@ -722,7 +722,7 @@ class Writer:
             raise ReachError(f"another process keeps {change.file} open; close it there and run again") from busy
 
     def _store(self, path: str, change: Change, new: bytes) -> None:
-        with staged(path, new, status_to_copy(self.folder, change.file)) as temporary:
+        with staged_file(path, new, status_to_copy(self.folder, change.file)) as temporary:
             if change.old is None:
                 self._create(temporary, path, change.file, new)
             elif must_write_in_place(change.file, os.stat(path), os.stat(temporary)):
@@ -746,22 +746,24 @@ class Writer:
         with open_guarded(path, "rb") as old_file:
             with keep_writers_off(old_file):
                 require_as_planned(old_file, path, change.old)
-            self.changed.add(change.file)  # in advance, and `_recover` takes it back if that turns out wrong
+            self.changed.add(
+                change.file
+            )  # in advance, and `_recover_from_failed_swap` takes it back if that turns out wrong
             try:
                 if temporary:
-                    patiently(partial(os.replace, temporary, path))
+                    retry_if_denied(partial(os.replace, temporary, path))
                 else:
-                    patiently(partial(os.unlink, path))
+                    retry_if_denied(partial(os.unlink, path))
             except OSError:
-                self._recover(old_file, status, path, change, temporary)
+                self._recover_from_failed_swap(old_file, status, path, change, temporary)
                 raise
             try:
                 if change.new is not None:  # a removed file may linger on Windows while we have it open
                     require_durable(path, change.new)
             finally:
-                self._rescue(old_file, path, change)
+                self._rescue_late_write(old_file, path, change)
 
-    def _recover(
+    def _recover_from_failed_swap(
         self, old_file: BinaryIO, status: os.stat_result, path: str, change: Change, temporary: str | None
     ) -> None:
         """After a swap has reported failure, see what it did. Put back a file that it only deleted."""
@@ -781,7 +783,7 @@ class Writer:
         elif latest != change.old:
             self._keep_late_write(latest, path, change, writer_is_done=True)
 
-    def _rescue(self, old_file: BinaryIO, path: str, change: Change) -> None:
+    def _rescue_late_write(self, old_file: BinaryIO, path: str, change: Change) -> None:
         """See whether anything went into the replaced file after our last look."""
         time.sleep(SETTLE)
         writer_is_done = False
@@ -871,7 +873,7 @@ def write_whole(file: BinaryIO, data: bytes) -> None:
 def remove_temporary(directory: str) -> None:
     path = os.path.join(directory, TEMPORARY)
     if file_type(path):
-        patiently(partial(os.unlink, path))
+        retry_if_denied(partial(os.unlink, path))
 
 
 def create_file(
@@ -893,7 +895,7 @@ def create_file(
 
 
 @contextmanager
-def staged(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
+def staged_file(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
     """A temporary file beside `target` that is known to hold `data`."""
     path = os.path.join(os.path.dirname(target), TEMPORARY)
     try:
@@ -909,7 +911,7 @@ def rename_new(temporary: str, path: str) -> None:
     """Give a staged file a name that must still be free. Windows checks that itself; POSIX cannot."""
     if file_type(path):
         raise changed_meanwhile(path)
-    patiently(partial(os.rename, temporary, path))
+    retry_if_denied(partial(os.rename, temporary, path))
 
 
 def require_durable(path: str, data: bytes | None) -> None:
@@ -1033,7 +1035,7 @@ def status_to_copy(folder: Folder, file: str) -> os.stat_result:
 
 
 def create_private(path: str, data: bytes, like: os.stat_result) -> None:
-    with errors_about(path), staged(path, data, like, mode_mask=0o600) as temporary:
+    with errors_about(path), staged_file(path, data, like, mode_mask=0o600) as temporary:
         rename_new(temporary, path)
         require_durable(path, data)
 
@@ -1065,10 +1067,10 @@ def tidy_backups(folder: Folder, changes: list[Change]) -> None:
         backups = list_backups(folder.place.path, change.file)
         routine = [backup for backup in backups if backup.kind == "bak"]
         for backup in routine[1:-KEEP_BACKUPS]:
-            patiently(partial(os.unlink, backup.path))
+            retry_if_denied(partial(os.unlink, backup.path))
         for backup in backups:
             if backup.kind == "forced" and read_file(backup.path) == change.new:
-                patiently(partial(os.replace, backup.path, backup.path.removesuffix("forced") + "restored"))
+                retry_if_denied(partial(os.replace, backup.path, backup.path.removesuffix("forced") + "restored"))
 
 
 # ======================================================================================
@@ -1113,7 +1115,7 @@ if sys.platform == "win32":
         """The lock is the open handle, not the file, so one that was left behind is simply taken over."""
         path = os.path.join(directory, LOCK_FILE)
         flags = DELETE_ON_CLOSE | FOLLOW_NO_SYMLINK  # or a symlink of that name would get its target deleted
-        return patiently(partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, flags))
+        return retry_if_denied(partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, flags))
 
     def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
         access = GENERIC_READ
@@ -1249,14 +1251,14 @@ def cause_of(error: BaseException) -> str:
     return str(error)
 
 
-def explain(error: BaseException) -> str:
+def error_text(error: BaseException) -> str:
     """The cause, after the name of the file that failed if that is known."""
     if isinstance(error, OSError) and isinstance(error.filename, str):
         return f"{error.filename}: {cause_of(error)}"
     return cause_of(error)
 
 
-def what_became_of(outcome: Outcome) -> str:
+def outcome_text(outcome: Outcome) -> str:
     name = os.path.basename(outcome.file)
     if outcome.backup and outcome.action == "update" and not os.path.lexists(outcome.file):
         return f"{name} is MISSING: copy {outcome.backup} to it"
@@ -1272,7 +1274,7 @@ def as_reach_errors() -> Iterator[None]:
     try:
         yield
     except (OSError, MemoryError) as error:
-        raise ReachError(explain(error)) from error
+        raise ReachError(error_text(error)) from error
 
 
 @contextmanager
@@ -1304,7 +1306,7 @@ def keep_trying(attempt: Callable[[], T], busy: type[OSError], patience: float) 
     return attempt()
 
 
-def patiently(attempt: Callable[[], T]) -> T:
+def retry_if_denied(attempt: Callable[[], T]) -> T:
     """Windows denies access to a file for as long as another program, such as a virus scanner, holds it."""
     patience = 0.0
     if sys.platform == "win32":
@@ -1364,7 +1366,7 @@ def read_file(path: str) -> bytes | None:
     with suppress(FileNotFoundError), errors_about(path):
         if os.stat(path).st_size > MAX_FILE:
             raise ReachError(f"{os.path.basename(path)} is over the size limit of {MAX_FILE // MIB} MiB; split it")
-        data, _ = patiently(partial(read_start, path, MAX_FILE))
+        data, _ = retry_if_denied(partial(read_start, path, MAX_FILE))
         return data
     return None
 
@@ -1399,7 +1401,7 @@ def file_type(path: str, follow_symlinks: bool = False) -> int | None:
     return None
 
 
-def may_be(wanted_type: int, path: str) -> bool:
+def may_have_type(wanted_type: int, path: str) -> bool:
     """Whether a path leads to this type of file. In doubt it does, so that reading it gets it reported."""
     try:
         return file_type(path, follow_symlinks=True) == wanted_type
@@ -1407,7 +1409,7 @@ def may_be(wanted_type: int, path: str) -> bool:
         return True
 
 
-def upwards(path: str) -> Iterator[str]:
+def path_and_parents(path: str) -> Iterator[str]:
     """A path, and then each directory above it."""
     yield path
     while path != os.path.dirname(path):
@@ -1442,7 +1444,7 @@ def lies_in(path: str, directory: str) -> bool:
     return path == directory or path.startswith(os.path.join(directory, ""))
 
 
-def resolved(path: str) -> str:
+def real_path_of(path: str) -> str:
     """Return a path with its symlinks resolved. A chain too long for Python, which no system follows either, stays."""
     try:
         return os.path.realpath(path)
@@ -1452,7 +1454,7 @@ def resolved(path: str) -> str:
 
 def dangling_link(path: str) -> str | None:
     """The symlink, at the path's end or on the way there, whose target is missing."""
-    deepest = next(filter(os.path.lexists, upwards(path)), path)
+    deepest = next(filter(os.path.lexists, path_and_parents(path)), path)
     with suppress(OSError):  # a target that we may not look at is not missing
         if os.path.islink(deepest) and file_type(deepest, follow_symlinks=True) is None:
             return deepest
@@ -1507,7 +1509,9 @@ def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[
                     continue
                 if entry.is_dir(follow_symlinks=False):
                     yield from markdown_files(root, path + "/", unread)
-                elif is_markdown(path) and (entry.is_file(follow_symlinks=False) or may_be(stat.S_IFREG, entry.path)):
+                elif is_markdown(path) and (
+                    entry.is_file(follow_symlinks=False) or may_have_type(stat.S_IFREG, entry.path)
+                ):
                     yield path
     except OSError as error:
         if not directory:
@@ -1550,7 +1554,7 @@ class Folder:
         self.place = place
         self.unit = unit
         self.loader: Loader = place.loader or "project"
-        self.real_path = resolved(place.path)
+        self.real_path = real_path_of(place.path)
         self.sizes: dict[str, int] = {}
         self.garbled: dict[str, int] = {}  # the first such line of each note that has one
         self.unread: set[Problem] = set()
@@ -1559,12 +1563,14 @@ class Folder:
         self._prefix = os.path.join(place.path, "")
         notes, self.conflict_copies = list_folder(place.path, self.unread)
         self.notes = {name: self._read_frontmatter(name) for name in notes}
-        self.titles = {name: loose(scalar(field_in(frontmatter, "name"))) for name, frontmatter in self.notes.items()}
+        self.titles = {
+            name: loose_form(field_text(field_in(frontmatter, "name"))) for name, frontmatter in self.notes.items()
+        }
         self.own_names = {"memory", *map(from_disk, filter(None, [os.path.basename(self.real_path), place.subagent]))}
         self.catalog = Catalog(self.titles, cache(self._is_own_directory))
         self.prefilter = Prefilter(self.titles)
         self.archive = None
-        if may_be(stat.S_IFREG, self.path(ARCHIVE)):
+        if may_have_type(stat.S_IFREG, self.path(ARCHIVE)):
             self.archive = read_file(self.path(ARCHIVE))
         self.has_foreign_archive = self.archive is not None and not is_ours(self.archive)
         self.index = read_file(self.path(INDEX))  # last, to give other writers the least time to outdate it
@@ -1576,11 +1582,11 @@ class Folder:
         return describe_notes(self)
 
     @cached_property
-    def archive_lines(self) -> list[Line]:
+    def archive_lines(self) -> list[ArchiveLine]:
         return label_lines(self)
 
     @cached_property
-    def real_load(self) -> Load:
+    def real_load(self) -> LoadedIndex:
         return client_load(self, self.index, self.load)
 
     @cached_property
@@ -1592,16 +1598,16 @@ class Folder:
     def untrusted_target(self) -> str | None:
         """The file that the index leads to, if the index is an untrusted symlink."""
         if untrusted_links(self.place.path, [INDEX]):
-            return resolved(self.path(INDEX))
+            return real_path_of(self.path(INDEX))
         return None
 
     def path(self, name: str) -> str:
         return self._prefix + to_disk(name)
 
-    def load_of(self, index: bytes | None, unit: Unit) -> Load:
+    def load_of(self, index: bytes | None, unit: Unit) -> LoadedIndex:
         return load_index(index or b"", unit, self.loader)
 
-    def load_with_cut(self, index: bytes | None, unit: Unit) -> Load:
+    def load_with_cut(self, index: bytes | None, unit: Unit) -> LoadedIndex:
         """Load an index as auto memory, even if only an import loads it here.
 
         Every archive is planned this way. Another machine, or a project that we do not know, may cut this index.
@@ -1614,11 +1620,11 @@ class Folder:
         """With the index and the archive as they were read."""
         return self.reach_with(self.load, self.archive)
 
-    def reach_with(self, load: Load, archive: bytes | None) -> Reach:
+    def reach_with(self, load: LoadedIndex, archive: bytes | None) -> Reach:
         buried = self.notes.keys() - walk(self, load, archive, REACH).keys()
         return Reach(len(buried), load.size.lines_past_cut, len(self.naming_no_note(load.lines_in("past-cut"))))
 
-    def naming_no_note(self, lines: Iterable[Part]) -> list[Part]:
+    def naming_no_note(self, lines: Iterable[IndexPart]) -> list[IndexPart]:
         """If one of these index lines does not load, no archive makes up for it."""
         return [line for line in lines if not self.named_in(line.text)]
 
@@ -1767,7 +1773,7 @@ def single_spaced(text: str) -> str:
     return " ".join(text.split())
 
 
-def scalar(value: str) -> str:
+def field_text(value: str) -> str:
     """A field's value on one line. Anything short of clean quoting is kept whole."""
     value = single_spaced(value)
     if not value.startswith((">", "|", "'", '"')):
@@ -1846,7 +1852,7 @@ ESCAPED_UNDERSCORE = r"(?<!\\)\\+_"  # as in no\_push
 SEPARATOR = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
 
 Candidates = Sequence[str]  # the files that fit a name best; more than one is a tie
-Fold = Callable[[str], str]  # makes names equal that differ only in some way
+NameFold = Callable[[str], str]  # makes names equal that differ only in some way
 
 
 def nfc(name: str) -> str:
@@ -1861,7 +1867,7 @@ def caseless(name: str) -> str:
     return nfc(name).replace("\u0130", "i").lower()  # Turkish İ, which `lower` would turn into two characters
 
 
-def loose(name: str) -> str:
+def loose_form(name: str) -> str:
     """A name with its case and its separators (`-`, `_` and space) folded."""
     return caseless(name).replace("-", "_").replace(" ", "_")
 
@@ -1941,7 +1947,7 @@ class Catalog:
         """
         self.paths = dict.fromkeys([INDEX, ARCHIVE, *titles])
         self.is_own = is_own
-        self.by_loose_path = group_by(loose, self.paths)
+        self.by_loose_path = group_by(loose_form, self.paths)
         self.by_base_name = cache(self._by_base_name)  # a table for each fold, made when it is needed
         self.by_title = group_by(titles.__getitem__, filter(titles.get, titles))
         self.odd_spellings = odd_spellings(titles)
@@ -1979,7 +1985,7 @@ class Catalog:
         return [posixpath.normpath(location) for location in locations]
 
     def find_stem(self, stem: str, directory: str) -> Candidates:
-        return self.find_file(stem + ".md", directory, loose)
+        return self.find_file(stem + ".md", directory, loose_form)
 
     def find_wikilink(self, link: str, directory: str) -> Candidates:
         """By stem, else by frontmatter `name:`, else by stem less its type."""
@@ -1988,7 +1994,7 @@ class Catalog:
             if candidates := self.find_stem(stem, directory):
                 return candidates
         for stem in stems:
-            if aliased := self.by_title.get(loose(stem)) or self._find_untyped(loose(stem)):
+            if aliased := self.by_title.get(loose_form(stem)) or self._find_untyped(loose_form(stem)):
                 return aliased
         return ()
 
@@ -2007,24 +2013,24 @@ class Catalog:
             return self.find_stem(path, directory)
         return ()
 
-    def find_file(self, path: str, directory: str, loosest: Fold = caseless) -> Candidates:
+    def find_file(self, path: str, directory: str, loosest: NameFold = caseless) -> Candidates:
         """What lies at the first location that holds anything, else in any subfolder. An exact match comes first."""
         # Most words name no file, so that is worth knowing at once.
-        if loose(base_name(path)) not in self.by_base_name(loose):
+        if loose_form(base_name(path)) not in self.by_base_name(loose_form):
             return ()
         locations = self.locations(path, directory)
         if locations[0] in self.paths:  # to the letter, even if another name is the same in NFC
             return [locations[0]]
         for fold in nfc, loosest:
             for location in locations:
-                similar = self.by_loose_path.get(loose(location), ())
+                similar = self.by_loose_path.get(loose_form(location), ())
                 if candidates := [other for other in similar if fold(other) == fold(location)]:
                     return candidates
             if in_subfolders := self.by_base_name(fold).get(fold(path)):
                 return in_subfolders
         return ()
 
-    def _by_base_name(self, fold: Fold) -> dict[str, list[str]]:
+    def _by_base_name(self, fold: NameFold) -> dict[str, list[str]]:
         return group_by(lambda path: fold(base_name(path)), self.paths)
 
     def _find_untyped(self, stem: str) -> Candidates:
@@ -2032,7 +2038,7 @@ class Catalog:
         candidates: list[str] = []
         if stem:
             for note_type in NOTE_TYPES:
-                candidates += self.by_base_name(loose).get(f"{note_type}_{stem}.md", ())
+                candidates += self.by_base_name(loose_form).get(f"{note_type}_{stem}.md", ())
         return candidates
 
     def _find_in_word(self, word: str, directory: str) -> Iterator[Candidates]:
@@ -2112,7 +2118,7 @@ class Prefilter:
         """What a wikilink may call these notes: by stem, by stem less its type, or by title."""
         names = [""]
         for path, title in self.titles.items():
-            stem = loose(stem_of(base_name(path)))
+            stem = loose_form(stem_of(base_name(path)))
             names += [stem, stem.partition("_")[2], title]
         return {name.encode("utf-8", "replace") for name in names}
 
@@ -2214,7 +2220,7 @@ def describe_notes(folder: Folder) -> dict[str, str]:
     for name, frontmatter in folder.notes.items():
         if name in folder.unquoted:
             descriptions[name] = NO_DESCRIPTION
-        elif description := scalar(field_in(frontmatter, "description")):
+        elif description := field_text(field_in(frontmatter, "description")):
             descriptions[name] = first_readable([description])
         else:
             _, body = folder.split(name, decode(folder.read(name)))
@@ -2251,10 +2257,10 @@ def seconds_of(text: str) -> float:
 
 def is_standing_rule(name: str, frontmatter: str) -> bool:
     """Whether a note's type is feedback or user: by its frontmatter, or else by its name."""
-    stated_type = scalar(field_in(frontmatter, "type")).lower()
+    stated_type = field_text(field_in(frontmatter, "type")).lower()
     if stated_type in NOTE_TYPES:
         return stated_type in ("feedback", "user")
-    return bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose(name)))
+    return bool(re.search(r"(?:^|/)(?:feedback|user)[_./]", loose_form(name)))
 
 
 def archive_order(folder: Folder, name: str) -> tuple[bool, float, str]:
@@ -2278,7 +2284,7 @@ def spell(folder: Folder, name: str) -> str:
     return stem.replace(".", "%2E").replace("~", "%7E") + name[-len(".md") :]
 
 
-def draft_archive(folder: Folder, load: Load) -> str:
+def draft_archive(folder: Folder, load: LoadedIndex) -> str:
     """The header and the entries that go with this index. One read may show only its start, so the order matters."""
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
@@ -2289,7 +2295,7 @@ def draft_archive(folder: Folder, load: Load) -> str:
     return "\n".join(lines) + "\n"
 
 
-def with_their_text(own_text: str, old_lines: Iterable[Line]) -> bytes:
+def with_others_text(own_text: str, old_lines: Iterable[ArchiveLine]) -> bytes:
     """A whole archive: our text, and then what others had added to the old one."""
     text = own_text
     if carried := text_to_carry(old_lines):
@@ -2307,7 +2313,7 @@ FOUND_UNDER = "- Found under"  # it opens the line that says where a remark stoo
 THE_HEADER = "the header"
 
 # Only "ours" is certain, and so only such a line may leave the archive without being kept among the backups.
-Label = Literal[
+LineLabel = Literal[
     "ours",  # a header that a release wrote, or an entry that today's notes would give again
     "outdated",  # in the exact form of an entry, but not one that today's notes give
     "doubtful",  # probably ours or a merge's: a formatter's version of an outdated entry, say, or a conflict marker
@@ -2325,8 +2331,8 @@ BLOCK = rf"""(?mx) ^ (?:
 ) \n"""
 
 
-class Line(NamedTuple):
-    label: Label
+class ArchiveLine(NamedTuple):
+    label: LineLabel
     text: str
     item: str | None = None  # the name that its list item opens with
 
@@ -2336,7 +2342,7 @@ class Line(NamedTuple):
         return self.item is not None and self.label != "theirs"
 
 
-class Layout(NamedTuple):
+class ArchiveLayout(NamedTuple):
     """What a formatter has made of an archive, if any has."""
 
     is_wrapped: bool
@@ -2361,14 +2367,14 @@ def listed_names(archive: bytes | None) -> Collection[str]:
     return dict.fromkeys(entry[1] for entry in entries if entry)
 
 
-def layout_of(text: str) -> Layout:
+def layout_of(text: str) -> ArchiveLayout:
     """The header's long lines show whether it was wrapped, and the first entry shows the bullet."""
     is_wrapped = False
     if advice := re.search(rf"(?m)^(?:{ANY_ADVICE}).*", text):
         is_wrapped = "\n" in advice[0] or single_spaced(advice[0]) not in (*ARCHIVE_ADVICE, EARLIER_ADVICE)
     if first_entry := re.search(r"(?m)^([-*+] +)`", text):
-        return Layout(is_wrapped, first_entry[1])
-    return Layout(is_wrapped, "- ")
+        return ArchiveLayout(is_wrapped, first_entry[1])
+    return ArchiveLayout(is_wrapped, "- ")
 
 
 def without_formatters_escapes(text: str) -> str:
@@ -2382,18 +2388,22 @@ def unformatted(entry: str) -> str:
     return "".join(words).replace("`", "").replace("*", "_")
 
 
-def label_item(folder: Folder, name: str, lines: list[str], layout: Layout, is_below_entries: bool) -> list[Line]:
+def label_item(
+    folder: Folder, name: str, lines: list[str], layout: ArchiveLayout, is_below_entries: bool
+) -> list[ArchiveLine]:
     """A list item that opens with a name. Its first lines may be an entry, and the others are then a remark."""
     todays_entry = None
     if description := folder.descriptions.get(name) or folder.descriptions.get(as_path(name)):
         todays_entry = unformatted(f"- `{name}`: {description}")
     label, length = label_and_length(lines, todays_entry, layout, is_below_entries)
-    return [Line(label, line, name) for line in lines[:length]] + [Line("theirs", line) for line in lines[length:]]
+    return [ArchiveLine(label, line, name) for line in lines[:length]] + [
+        ArchiveLine("theirs", line) for line in lines[length:]
+    ]
 
 
 def label_and_length(
-    lines: list[str], todays_entry: str | None, layout: Layout, is_below_entries: bool
-) -> tuple[Label, int]:
+    lines: list[str], todays_entry: str | None, layout: ArchiveLayout, is_below_entries: bool
+) -> tuple[LineLabel, int]:
     """The label of an item's first lines, and how many lines it holds for."""
     for length in range(1, len(lines) + 1):
         if unformatted("".join(lines[:length])) == todays_entry:
@@ -2411,7 +2421,7 @@ def label_and_length(
     return label_by_form(lines[0], layout), 1
 
 
-def label_by_form(text: str, layout: Layout) -> Label:
+def label_by_form(text: str, layout: ArchiveLayout) -> LineLabel:
     if re.fullmatch(ENTRY, text):
         return "outdated"
     unwrapped = "-" + single_spaced(without_formatters_escapes(text))[1:]
@@ -2420,18 +2430,18 @@ def label_by_form(text: str, layout: Layout) -> Label:
     return "theirs"
 
 
-def label_lines(folder: Folder) -> list[Line]:
+def label_lines(folder: Folder) -> list[ArchiveLine]:
     """Each line of our archive as it was read, and whose it seems to be. A line in a fence is never taken for ours."""
     text = archive_text(folder.archive)
     lines = label_blocks(folder, without_fences(text), layout_of(text))
     has_older_scripts_header = not re.search(ANY_ADVICE, text) and listed_names(folder.archive)
     if has_older_scripts_header:
-        lines = doubt_the_header(lines)
+        lines = mark_header_doubtful(lines)
     return [line._replace(text=as_read) for line, as_read in zip(lines, text.split("\n"))]
 
 
-def label_blocks(folder: Folder, text: str, layout: Layout) -> list[Line]:
-    labelled: list[Line] = []
+def label_blocks(folder: Folder, text: str, layout: ArchiveLayout) -> list[ArchiveLine]:
+    labelled: list[ArchiveLine] = []
     in_conflict = False
     has_entries = False
     is_below_entries = False  # a blank line has ended them, and none of ours has come since
@@ -2439,7 +2449,7 @@ def label_blocks(folder: Folder, text: str, layout: Layout) -> list[Line]:
         lines = block[0].split("\n")[:-1]
         is_conflicts_middle = in_conflict and lines == ["======="]  # any other such line underlines a heading
         if block["header"]:
-            labelled += [Line("ours", line) for line in lines]
+            labelled += [ArchiveLine("ours", line) for line in lines]
         elif block["name"]:
             item = label_item(folder, block["name"], lines, layout, is_below_entries)
             labelled += item
@@ -2447,23 +2457,23 @@ def label_blocks(folder: Folder, text: str, layout: Layout) -> list[Line]:
             if item[0].label == "ours":
                 is_below_entries = False
         elif block["marker"] or is_conflicts_middle:
-            labelled.append(Line("doubtful", lines[0]))
+            labelled.append(ArchiveLine("doubtful", lines[0]))
             in_conflict = lines[0].startswith(("<", "|"))
         else:
-            labelled.append(Line("theirs", lines[0]))
+            labelled.append(ArchiveLine("theirs", lines[0]))
             if has_entries and not lines[0].strip():
                 is_below_entries = True
     return labelled
 
 
-def doubt_the_header(lines: list[Line]) -> list[Line]:
+def mark_header_doubtful(lines: list[ArchiveLine]) -> list[ArchiveLine]:
     """We do not know an older script's wording, so whatever stands above its first list item may be that."""
     header = list(takewhile(lambda line: not re.match(BULLET, line.text), lines))
-    doubted = [line if line.label == "ours" else Line("doubtful", line.text) for line in header]
+    doubted = [line if line.label == "ours" else ArchiveLine("doubtful", line.text) for line in header]
     return doubted + lines[len(header) :]
 
 
-def starts_of_their_text(lines: list[Line]) -> dict[int, str | None]:
+def starts_of_others_text(lines: list[ArchiveLine]) -> dict[int, str | None]:
     """For each line that starts some text of theirs below ours: what it is a remark on, if it is one."""
     last_entry = max((number for number, line in enumerate(lines) if line.is_entry), default=0)
     starts: dict[int, str | None] = {}
@@ -2483,23 +2493,23 @@ def starts_of_their_text(lines: list[Line]) -> dict[int, str | None]:
     return starts
 
 
-def with_remarks_named(lines: list[Line]) -> list[Line]:
+def with_remarks_named(lines: list[ArchiveLine]) -> list[ArchiveLine]:
     """Above each remark put a line such as "- Found under the entry for `a.md`:", or it would read as on another."""
-    starts = starts_of_their_text(lines)
+    starts = starts_of_others_text(lines)
     named = []
     in_remark = False
     for number, line in enumerate(lines):
         if number in starts:
             if starts[number]:
-                named.append(Line("theirs", f"{FOUND_UNDER} {starts[number]}:"))
+                named.append(ArchiveLine("theirs", f"{FOUND_UNDER} {starts[number]}:"))
             elif in_remark and lines[number - 1].text.strip():
-                named.append(Line("theirs", ""))  # or this text would read as more of that remark
+                named.append(ArchiveLine("theirs", ""))  # or this text would read as more of that remark
             in_remark = bool(starts[number])
         named.append(line)
     return named
 
 
-def text_to_carry(lines: Iterable[Line]) -> str:
+def text_to_carry(lines: Iterable[ArchiveLine]) -> str:
     """What others added to our archive, as they wrote it, less the empty lines at its start and end."""
     carried = "\n".join(line.text for line in lines if line.label == "theirs")
     if carried.isspace():
@@ -2507,9 +2517,9 @@ def text_to_carry(lines: Iterable[Line]) -> str:
     return carried.strip("\n")
 
 
-def lines_to_keep(lines: Iterable[Line], new_archive: bytes | None) -> list[Line]:
+def lines_to_keep(lines: Iterable[ArchiveLine], new_archive: bytes | None) -> list[ArchiveLine]:
     """What leaves the archive and cannot be made again. Blank lines count only among others that leave."""
-    labels_that_go: tuple[Label, ...] = ("outdated", "doubtful")
+    labels_that_go: tuple[LineLabel, ...] = ("outdated", "doubtful")
     if not is_ours(new_archive):
         labels_that_go += ("theirs",)
     leaving = [line for line in lines if line.label in labels_that_go]
@@ -2630,7 +2640,7 @@ class IndexText:
 
 def dropped_words(index: bytes) -> list[str]:
     """All that a project's index has in frontmatter and in top-level comments, wherever the cut falls."""
-    return " ".join(text for zone, text in split_dropped(decode(index)) if zone in DROPPED).split()
+    return " ".join(text for zone, text in split_dropped(decode(index)) if zone in DROPPED_ZONES).split()
 
 
 def place_pointer(folder: Folder, index: IndexText) -> bytes:
@@ -2646,16 +2656,16 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
     raise ReachError(f"{INDEX} has no safe place for a link to the archive; start it with a `# Title` line")
 
 
-def users_lines(load: Load, *zones: Zone) -> list[Part]:
+def users_lines(load: LoadedIndex, *zones: Zone) -> list[IndexPart]:
     return [line for line in load.lines_in(*zones) if not re.match(OUR_LINE, line.text)]
 
 
-def plan_details(folder: Folder, plan: Plan, after: Load, undo: bool) -> PlanDetails:
+def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool) -> PlanDetails:
     """`after` is what the client will load."""
     pushed = users_lines(folder.real_load, "loaded")[len(users_lines(after, "loaded")) :]
     leftovers = []
     if undo and plan.new_archive is None:
-        leftovers = [line for line in users_lines(after, *BODY) if ARCHIVE in folder.named_in(line.text)]
+        leftovers = [line for line in users_lines(after, *BODY_ZONES) if ARCHIVE in folder.named_in(line.text)]
     pointer = None
     if our_line := re.search(OUR_LINE, decode(plan.new_index or b"")):
         pointer = our_line[0]
@@ -2717,7 +2727,7 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
 # ======================================================================================
 
 
-class Wording(NamedTuple):
+class FindingWording(NamedTuple):
     """Of a finding that a folder can have many times: the fact for one and for many, and what to do."""
 
     one: str
@@ -2725,40 +2735,40 @@ class Wording(NamedTuple):
     advice: str
 
 
-WORDING_BY_CODE: dict[Code, Wording] = {
-    "hidden-entry": Wording(
+WORDING_BY_CODE: dict[Code, FindingWording] = {
+    "hidden-entry": FindingWording(
         "note is named only in a comment or frontmatter",
         "notes are named only in a comment or frontmatter",
         f"Those parts of {INDEX} never load. Move the name into an ordinary line.",
     ),
-    "dead-link": Wording(
+    "dead-link": FindingWording(
         "link leads to no note",
         "links lead to no note",
         "Correct the link or restore the note. If it is gone, keep the line's text without the link: "
         "it may be the only copy of that fact.",
     ),
-    "duplicate-entry": Wording(
+    "duplicate-entry": FindingWording(
         "index line repeats the link of an earlier one",
         "index lines repeat the link of an earlier one",
         "Merge the two lines into one.",
     ),
-    "long-file": Wording(
+    "long-file": FindingWording(
         "note is too long for the agent to read at once",
         "notes are too long for the agent to read at once",
         f"The agent reads about {ONE_READ:,} bytes of a file at a time, so it may miss a link further on. To list "
         "the linked notes in the archive, run `archive --apply` on this folder, by name and not with --all.",
     ),
-    "conflict-copy": Wording(
+    "conflict-copy": FindingWording(
         "file is a sync tool's conflict copy",
         "files are a sync tool's conflict copies",
         "Such a copy does not count as a note. Merge it into the original, and delete it.",
     ),
-    "encoding": Wording(
+    "encoding": FindingWording(
         "file is not UTF-8 text",
         "files are not UTF-8 text",
         "Save each as UTF-8, unless it is encrypted. Until then, its text and its links may be garbled.",
     ),
-    "partly-scanned": Wording(
+    "partly-scanned": FindingWording(
         f"note is over {MAX_SCAN // MIB} MiB",
         f"notes are over {MAX_SCAN // MIB} MiB",
         "Links further on in it are not counted. Split it into smaller notes.",
@@ -2802,13 +2812,13 @@ NOT_TEXT = new_finding(
 )
 
 
-def one_of_many(code: Code, file: str, line: int | None, text: str) -> Finding:
+def repeatable_finding(code: Code, file: str, line: int | None, text: str) -> Finding:
     wording = WORDING_BY_CODE[code]
     finding = new_finding(code, f"1 {wording.one}", wording.advice, Spot(line, text), file=file)
     return finding._replace(private=True)
 
 
-def fate_past_cut(imported_by: str | None, lines: int = 1) -> str:
+def past_cut_wording(imported_by: str | None, lines: int = 1) -> str:
     """What becomes of index lines past the cut, as the end of a sentence about them."""
     if imported_by and lines == 1:
         return "loads only through the import"
@@ -2820,12 +2830,12 @@ def fate_past_cut(imported_by: str | None, lines: int = 1) -> str:
 
 
 def lost_lines_text(lines: int, imported_by: str | None) -> str:
-    return f"{counted(lines, 'line')} of {INDEX} {fate_past_cut(imported_by, lines)}"
+    return f"{counted(lines, 'line')} of {INDEX} {past_cut_wording(imported_by, lines)}"
 
 
 def file_or_note(folder: str, file: str) -> str:
     """A file's path, unless that would give away the name of a note in this folder."""
-    if lies_in(resolved(file), resolved(folder)):
+    if lies_in(real_path_of(file), real_path_of(folder)):
         return "a note"
     return file
 
@@ -2872,7 +2882,7 @@ LIKE_SENTENCE = r"[*_]*[,.;)\u3001\u3002\uff0c]"  # as in [a](a.md), oldest firs
 SENTENCE_ENDS = tuple(".:!?*\u3002\uff1a")  # or a label's, as in **Rules**
 
 
-class Link(NamedTuple):
+class IndexLink(NamedTuple):
     """A link in the index."""
 
     line: int
@@ -2942,11 +2952,11 @@ def ends_sentence(text: str) -> bool:
     return text.rstrip().endswith(SENTENCE_ENDS)
 
 
-def index_links(folder: Folder) -> Iterator[Link]:
+def index_links(folder: Folder) -> Iterator[IndexLink]:
     """Each wikilink, and each Markdown link to a .md file, outside code."""
     body = []
     for part in folder.load.parts:
-        if part.zone in BODY:
+        if part.zone in BODY_ZONES:
             body.append(part.text)
         else:
             body.append("\n" * part.text.count("\n"))
@@ -2957,14 +2967,14 @@ def index_links(folder: Folder) -> Iterator[Link]:
             is_entry = position == 0 and number in with_entry
             if name := link["wikilink"]:
                 candidates = folder.catalog.find_wikilink(name, "")
-                yield Link(number, link[0], wikilink_stems(name)[-1], candidates, True, is_entry)
+                yield IndexLink(number, link[0], wikilink_stems(name)[-1], candidates, True, is_entry)
             elif path := re.match(LINK_PATH, (link["target"] or link["definition"] or "")[:MAX_PATH]):
                 name = path[1]
                 candidates = folder.catalog.find_file(name, "") or folder.catalog.find_written(name, "")
-                yield Link(number, name, as_path(name), candidates, False, is_entry)
+                yield IndexLink(number, name, as_path(name), candidates, False, is_entry)
 
 
-def is_spelled_right(folder: Folder, link: Link, note: str) -> bool:
+def is_spelled_right(folder: Folder, link: IndexLink, note: str) -> bool:
     """Whether a link gives the path of the note that it finds. A wikilink need not, but the client reads any other."""
     if link.is_wikilink or link.path == note:
         return True
@@ -2972,7 +2982,7 @@ def is_spelled_right(folder: Folder, link: Link, note: str) -> bool:
     return any(nfc(location) == nfc(note) for path in readings for location in folder.catalog.locations(path, ""))
 
 
-def is_dead(folder: Folder, link: Link) -> bool:
+def is_dead(folder: Folder, link: IndexLink) -> bool:
     """Whether a link that opens no note was meant for one. Other links lead elsewhere, which is normal."""
     if link.is_wikilink:
         return link.is_entry and not re.match(OUTSIDE, link.path) and not os.path.exists(folder.path(link.path))
@@ -2981,7 +2991,7 @@ def is_dead(folder: Folder, link: Link) -> bool:
         return False
     if any(os.path.isdir(folder.path(posixpath.dirname(location))) for location in inside):
         return True
-    projects = list(upwards(os.path.dirname(folder.real_path)))  # the folder may lie inside its project
+    projects = list(path_and_parents(os.path.dirname(folder.real_path)))  # the folder may lie inside its project
     if folder.place.project:
         projects = [folder.place.project]
     is_project_file = any(os.path.exists(path_of(project, inside[0])) for project in projects)
@@ -2990,7 +3000,7 @@ def is_dead(folder: Folder, link: Link) -> bool:
 
 def sameness_key(path: str) -> str:
     """What stays of a name when its note is moved, or its case, separators or type change."""
-    stem = loose(stem_of(base_name(path)))
+    stem = loose_form(stem_of(base_name(path)))
     first_word, _, rest = stem.partition("_")
     if rest and first_word in NOTE_TYPES:
         stem = rest
@@ -3010,14 +3020,14 @@ def link_findings(folder: Folder) -> Iterator[Finding]:
         if link.is_entry and note in folder.notes:
             first_line = first_lines.setdefault(note, link.line)
             if first_line != link.line:
-                yield one_of_many("duplicate-entry", INDEX, link.line, f"{note}, as in line {first_line}")
+                yield repeatable_finding("duplicate-entry", INDEX, link.line, f"{note}, as in line {first_line}")
     if is_archive_missing(folder):  # that has a finding of its own, which needs no edit of the index
         dead = [link for link in dead if ARCHIVE not in link.candidates]
     if dead:
         yield from dead_link_findings(folder, dead)
 
 
-def dead_link_findings(folder: Folder, dead: list[Link]) -> Iterator[Finding]:
+def dead_link_findings(folder: Folder, dead: list[IndexLink]) -> Iterator[Finding]:
     notes_by_base_name = group_by(base_name, folder.notes)
     notes_by_key = group_by(sameness_key, folder.notes)
     for link in dead:
@@ -3028,7 +3038,7 @@ def dead_link_findings(folder: Folder, dead: list[Link]) -> Iterator[Finding]:
             text += f" (fits both {candidates[0]} and {candidates[1]}; write the path)"
         elif same and len(same) == 1:
             text += f" (did you mean {same[0]}?)"
-        yield one_of_many("dead-link", INDEX, link.line, text)
+        yield repeatable_finding("dead-link", INDEX, link.line, text)
 
 
 # ======================================================================================
@@ -3070,9 +3080,9 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
     yield from long_file_findings(folder)
     for name, size in folder.sizes.items():
         if size > MAX_SCAN:
-            yield one_of_many("partly-scanned", name, None, f"{size:,} bytes")
+            yield repeatable_finding("partly-scanned", name, None, f"{size:,} bytes")
     for name in folder.conflict_copies:
-        yield one_of_many("conflict-copy", name, None, "a copy")
+        yield repeatable_finding("conflict-copy", name, None, "a copy")
     if is_archive_missing(folder):
         yield MISSING_ARCHIVE
     elif folder.index is not None and is_ours(folder.archive) and not folder.unread:
@@ -3104,7 +3114,7 @@ def encoding_findings(folder: Folder) -> Iterator[Finding]:
     first_lines = {INDEX: first_garbled_line(folder.index or b""), **folder.garbled}
     for name, line in first_lines.items():
         if line:
-            yield one_of_many("encoding", name, line, "the first garbled line")._replace(private=name != INDEX)
+            yield repeatable_finding("encoding", name, line, "the first garbled line")._replace(private=name != INDEX)
 
 
 def cut_findings(folder: Folder) -> Iterator[Finding]:
@@ -3128,7 +3138,7 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
         yield new_finding("near-cut", fact, SHORTENING_ADVICE)
 
 
-def past_cut_spots(folder: Folder, load: Load) -> Iterator[Spot]:
+def past_cut_spots(folder: Folder, load: LoadedIndex) -> Iterator[Spot]:
     yield Spot(load.first_lost_line(), "the first of them")
     if plain := folder.naming_no_note(load.lines_in("past-cut")):
         which = "a line"
@@ -3136,7 +3146,7 @@ def past_cut_spots(folder: Folder, load: Load) -> Iterator[Spot]:
             which = f"the first of {len(plain):,}"
         yield Spot(plain[0].line, f"{which} with no link to a note; no archive restores such text")
     if load.size.chars > MAX_SIZE and not load.is_too_large:
-        sizes = Counter({line.line: size_of(line.text, "chars", "utf-8") for line in load.lines_in(*BODY)})
+        sizes = Counter({line.line: size_of(line.text, "chars", "utf-8") for line in load.lines_in(*BODY_ZONES)})
         ranks = ("the longest line", "the second longest", "the third longest")
         for rank, (number, size) in zip(ranks, sizes.most_common(len(ranks))):
             yield Spot(number, f"{rank}, {counted(size, 'character')}")
@@ -3150,10 +3160,10 @@ def joined_by_line(spots: Iterable[Spot]) -> Iterator[Spot]:
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
     told = {ARCHIVE, *folder.at_step_one, *folder.named_in(folder.load.text_in("past-cut"))}
-    for line in folder.load.lines_in(*DROPPED):
+    for line in folder.load.lines_in(*DROPPED_ZONES):
         for name in sorted(folder.named_in(line.text) - told):
             told.add(name)
-            yield one_of_many("hidden-entry", INDEX, line.line, name)
+            yield repeatable_finding("hidden-entry", INDEX, line.line, name)
 
 
 def long_file_findings(folder: Folder) -> Iterator[Finding]:
@@ -3170,7 +3180,7 @@ def long_file_findings(folder: Folder) -> Iterator[Finding]:
     for note in long_notes:
         if late := folder.named_by_note(note) - in_sight - {ARCHIVE}:
             linked = counted(len(late), "note is", "notes are")
-            yield one_of_many("long-file", note, None, f"{linked} linked only from far down in it")
+            yield repeatable_finding("long-file", note, None, f"{linked} linked only from far down in it")
 
 
 def is_archive_missing(folder: Folder) -> bool:
@@ -3268,11 +3278,11 @@ BLOCK_END_BY_OPENING = {
 
 BlockKind = Literal["text", "comment", "other"]  # text is a paragraph, a heading, a list item or a quote
 Zone = Literal["loaded", "past-cut", "frontmatter", "comment"]
-DROPPED: tuple[Zone, ...] = ("frontmatter", "comment")
-BODY: tuple[Zone, ...] = ("loaded", "past-cut")
+DROPPED_ZONES: tuple[Zone, ...] = ("frontmatter", "comment")
+BODY_ZONES: tuple[Zone, ...] = ("loaded", "past-cut")
 
 
-class Part(NamedTuple):
+class IndexPart(NamedTuple):
     """A stretch of the index, what becomes of it, and the number of its first line."""
 
     zone: Zone
@@ -3280,10 +3290,10 @@ class Part(NamedTuple):
     text: str
 
 
-class Load(NamedTuple):
+class LoadedIndex(NamedTuple):
     """An index as the client sees it."""
 
-    parts: list[Part]
+    parts: list[IndexPart]
     loaded: str
     size: IndexSize
     is_too_large: bool  # so that none of it loads
@@ -3295,13 +3305,13 @@ class Load(NamedTuple):
     def text_in(self, zone: Zone) -> str:
         return "\n".join(part.text for part in self.parts if part.zone == zone)
 
-    def lines_in(self, *zones: Zone) -> Iterator[Part]:
+    def lines_in(self, *zones: Zone) -> Iterator[IndexPart]:
         """Each line of these zones that is not blank."""
         for part in self.parts:
             if part.zone in zones:
                 for number, line in enumerate(part.text.split("\n"), part.line):
                     if line.strip():
-                        yield Part(part.zone, number, line)
+                        yield IndexPart(part.zone, number, line)
 
 
 def codec_of(data: bytes) -> str:
@@ -3495,7 +3505,7 @@ def count_lines(text: str) -> int:
     return text.count("\n") + 1
 
 
-def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> list[Part]:
+def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> list[IndexPart]:
     """Give each piece its line number, and split the pieces where `room` characters are used up."""
     parts = []
     line = 1
@@ -3504,8 +3514,8 @@ def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> l
         kept = text
         if taken > room:
             kept = text[:room]
-        parts.append(Part(zone, line, kept))
-        parts.append(Part("past-cut", line + kept.count("\n"), text[len(kept) :]))
+        parts.append(IndexPart(zone, line, kept))
+        parts.append(IndexPart("past-cut", line + kept.count("\n"), text[len(kept) :]))
         line += text.count("\n")
         room = max(room - taken, 0)
     return [part for part in parts if part.text]
@@ -3528,7 +3538,7 @@ class Project(NamedTuple):
     root: str  # of the main checkout, if that one is a linked worktree
 
 
-def path_in(file: str) -> str | None:
+def git_pointer_target(file: str) -> str | None:
     """Where one of git's one-line pointer files leads. The client resolves no symlink on the way."""
     with suppress(*FAILURES, UnicodeError):
         data, _ = read_start(file, MAX_PATH)
@@ -3540,12 +3550,12 @@ def path_in(file: str) -> str | None:
 def main_checkout(checkout: str) -> str:
     """For a linked worktree, the main one. A submodule, or a mere copy of a worktree, stands alone."""
     dot_git = os.path.join(checkout, ".git")
-    git_directory = path_in(dot_git)
+    git_directory = git_pointer_target(dot_git)
     if git_directory is None:
         return checkout
-    common = path_in(os.path.join(git_directory, "commondir"))
-    way_back = path_in(os.path.join(git_directory, "gitdir"))
-    is_a_copy = way_back is not None and resolved(way_back) != dot_git
+    common = git_pointer_target(os.path.join(git_directory, "commondir"))
+    way_back = git_pointer_target(os.path.join(git_directory, "gitdir"))
+    is_a_copy = way_back is not None and real_path_of(way_back) != dot_git
     if common is None or is_a_copy:
         return checkout
     if os.path.basename(common) == ".git":
@@ -3554,8 +3564,8 @@ def main_checkout(checkout: str) -> str:
 
 
 def locate_project(directory: str) -> Project:
-    start = resolved(directory)
-    for checkout in upwards(start):
+    start = real_path_of(directory)
+    for checkout in path_and_parents(start):
         if os.path.exists(os.path.join(checkout, ".git")):
             return Project(start, checkout, main_checkout(checkout))
     return Project(start, start, start)
@@ -3592,7 +3602,7 @@ def unicode_forms(path: str) -> list[str]:
     return forms
 
 
-def comparable(slug: str) -> str:
+def comparable_slug(slug: str) -> str:
     """Where disks ignore case, a slug keeps whichever case the path was typed in."""
     if sys.platform in ("win32", "darwin"):
         return slug.lower()
@@ -3600,7 +3610,7 @@ def comparable(slug: str) -> str:
 
 
 def every_slug_of(path: str) -> tuple[str, ...]:
-    return tuple({comparable(slug_of(form)) for form in unicode_forms(path)})
+    return tuple({comparable_slug(slug_of(form)) for form in unicode_forms(path)})
 
 
 def names_by_slug(directory: str) -> dict[str, list[str]]:
@@ -3614,23 +3624,23 @@ def names_by_slug(directory: str) -> dict[str, list[str]]:
 NamesIn = Callable[[str], dict[str, list[str]]]  # `names_by_slug`, with a cache
 
 
-class Namesakes(NamedTuple):
+class SlugMatches(NamedTuple):
     """The directories that a folder may be named after."""
 
     directories: list[str]
     is_certain: bool  # that there is no other
 
 
-def directories_with(slug: str, names_in: NamesIn) -> Namesakes:
+def directories_with(slug: str, names_in: NamesIn) -> SlugMatches:
     """The directories on this machine that have this slug."""
     on_windows = sys.platform == "win32"
     has_drive = bool(re.match("[A-Za-z]--", slug))
     is_slug = has_drive or slug.startswith("-")
     is_share = on_windows and slug.startswith("--")  # we ask no other machine
     if not is_slug or is_share:
-        return Namesakes([], is_certain=False)
+        return SlugMatches([], is_certain=False)
     if has_drive != on_windows:  # it was made on another kind of machine
-        return Namesakes([], is_certain=True)
+        return SlugMatches([], is_certain=True)
 
     top = "/"
     if has_drive:
@@ -3642,7 +3652,7 @@ def directories_with(slug: str, names_in: NamesIn) -> Namesakes:
     return found
 
 
-def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> Namesakes:
+def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> SlugMatches:
     """Slugs collide, so one cannot be decoded. Enter each directory whose own slug continues it instead."""
     pending = [(top, slug_below)]  # a directory, and the rest of the slug
     visited = set()  # symlinks can lead to one directory in countless ways
@@ -3651,21 +3661,21 @@ def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> Na
     while pending:
         directory, rest = pending.pop()
         step = (identity(directory), rest)
-        if step in visited or not may_be(stat.S_IFDIR, directory):
+        if step in visited or not may_have_type(stat.S_IFDIR, directory):
             continue
         visited.add(step)
         if not rest:
             found.append(directory)
             continue
         try:
-            for name, remainder in ways_on(names_in(directory), rest, was_cut):
+            for name, remainder in names_continuing_slug(names_in(directory), rest, was_cut):
                 pending.append((os.path.join(directory, name), remainder))
         except OSError:
             is_certain = False
-    return Namesakes(sorted(found), is_certain)
+    return SlugMatches(sorted(found), is_certain)
 
 
-def ways_on(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[tuple[str, str]]:
+def names_continuing_slug(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[tuple[str, str]]:
     """Each name with which the rest of a slug may start, and what is left of the slug after it."""
     slugs = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
     if was_cut:  # perhaps in the middle of a name
@@ -3675,19 +3685,19 @@ def ways_on(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[t
             yield name, rest[len(f"{slug}-") :]
 
 
-def directory_with_hash(slug: str, tops: Namesakes) -> Namesakes:
+def directory_with_hash(slug: str, tops: SlugMatches) -> SlugMatches:
     """A slug that was cut leads only as far as `tops`. Its project is one of them, or lies anywhere below."""
     queue = list(tops.directories)
     is_certain = tops.is_certain
     for directory in islice(queue, MAX_BELOW_CUT):  # the queue grows meanwhile, so the nearest come first
-        if slug in [comparable(folder_name_of(form)) for form in unicode_forms(directory)]:
-            return Namesakes([directory], True)
+        if slug in [comparable_slug(folder_name_of(form)) for form in unicode_forms(directory)]:
+            return SlugMatches([directory], True)
         try:
             with os.scandir(directory) as entries:
                 queue += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
         except OSError:
             is_certain = False
-    return Namesakes([], is_certain and len(queue) <= MAX_BELOW_CUT)
+    return SlugMatches([], is_certain and len(queue) <= MAX_BELOW_CUT)
 
 
 # ======================================================================================
@@ -3698,16 +3708,16 @@ MANAGED_DIRECTORY = {
     "darwin": "/Library/Application Support/ClaudeCode",
     "win32": r"C:\Program Files\ClaudeCode",
 }.get(sys.platform, "/etc/claude-code")
-MOVED = "autoMemoryDirectory"
+FOLDER_SETTING = "autoMemoryDirectory"
 BLOCK_READS = "blockReadsOutsideWorkingDirectories"  # under `permissions`
-TYPE_BY_SETTING = {MOVED: str, "autoMemoryEnabled": bool, "env": dict, "permissions": dict}
+TYPE_BY_SETTING = {FOLDER_SETTING: str, "autoMemoryEnabled": bool, "env": dict, "permissions": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
 DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
 BARE_MODES = ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE")  # these load no index, and run no subagent of the user's
 PROJECT_NAME = "CLAUDE_CODE_PROJECT_DIR_NAME"
 OUTSIDE_PROJECTS = os.sep  # a start at which only the user's and the managed settings hold
-YES = ("1", "true", "yes", "on")
-NO = ("0", "false", "no", "off")
+TRUE_WORDS = ("1", "true", "yes", "on")
+FALSE_WORDS = ("0", "false", "no", "off")
 RELATIVE_CONFIG = (
     "Claude Code takes this CLAUDE_CONFIG_DIR literally, from where it starts, and may load no memory; "
     "give an absolute path"
@@ -3720,7 +3730,9 @@ class Setting(NamedTuple):
     is_projects: bool = False  # that file is the project's, and so may have come with a clone
 
 
-Rules = defaultdict[str, Setting]  # the strongest value of each setting and variable; one that is not set is empty
+EffectiveSettings = defaultdict[
+    str, Setting
+]  # the strongest value of each setting and variable; one that is not set is empty
 
 
 def parse_json(text: str) -> list[Any]:
@@ -3772,14 +3784,14 @@ class Settings:
         self.project_of = cache(locate_project)
         self._read = cache(self._read_file)
         self._project_files = cache(self._find_project_files)
-        self.rules = cache(self._rules)
+        self.effective_at = cache(self._effective_at)
         written = os.environ.get("CLAUDE_CONFIG_DIR") or os.path.expanduser("~/.claude")
         self.is_config_relative = not os.path.isabs(written)  # as ~/x is too, since the client expands no ~ in it
         self.config = os.path.abspath(os.path.join(working_directory or "", written))
         self.configs = {self.config}
         self._first_file = os.path.join(self.config, "settings.json")
         users = self._read(self._first_file)
-        self.variables: Rules = defaultdict(Setting)
+        self.variables: EffectiveSettings = defaultdict(Setting)
         for name in ("CLAUDE_CONFIG_DIR", DISABLE_MEMORY, DISABLE_INSTRUCTIONS, *BARE_MODES):
             self.variables[name] = users.get(name, Setting(os.environ.get(name, ""), "the environment"))
         # That file's `env` may move the config. Its other settings then no longer count.
@@ -3801,18 +3813,18 @@ class Settings:
             self._read(file)
             for fault in self._faults[file]:
                 yield Problem(file, fault)
-        moved = self.rules(start)[MOVED]
+        moved = self.effective_at(start)[FOLDER_SETTING]
         if own := folder_meant_by_outdated(moved):
             yield Problem(
                 moved.file,
-                f"its {MOVED} is {moved.value}, which has no {INDEX}, while this project has one in {own}; "
+                f"its {FOLDER_SETTING} is {moved.value}, which has no {INDEX}, while this project has one in {own}; "
                 "if the project was renamed or cloned, set it to that folder. "
                 f"If the setting is right, an empty {INDEX} in {moved.value} ends this warning",
             )
 
     def folders_named_in(self, files: Iterable[str]) -> list[str]:
         """Return each folder that one of these settings files gives as `autoMemoryDirectory`."""
-        moves = [self._read(file).get(MOVED, Setting()) for file in files]
+        moves = [self._read(file).get(FOLDER_SETTING, Setting()) for file in files]
         return [move.value for move in moves if move.value]
 
     def _find_project_files(self, start: str) -> list[str]:
@@ -3822,17 +3834,17 @@ class Settings:
             files.append(os.path.join(project.root, ".claude", "settings.local.json"))
         return files
 
-    def _rules(self, start: str) -> Rules:
+    def _effective_at(self, start: str) -> EffectiveSettings:
         """Those for a conversation that starts in this directory."""
         files = self._project_files(start)
-        rules = self.variables.copy()
+        effective = self.variables.copy()
         for file in (self.user, *files, *self.managed):  # the weakest first
             for key, setting in self._read(file).items():
-                rules[key] = setting._replace(is_projects=file in files and not same_place(file, self.user))
+                effective[key] = setting._replace(is_projects=file in files and not same_place(file, self.user))
         for name in BARE_MODES:
-            if rules[name].is_projects:  # the client ignores that, but passes it on in a hook's environment
-                rules[name] = self._read(self.user).get(name, Setting())
-        return rules
+            if effective[name].is_projects:  # the client ignores that, but passes it on in a hook's environment
+                effective[name] = self._read(self.user).get(name, Setting())
+        return effective
 
     def _read_file(self, file: str) -> dict[str, Setting]:
         if not os.path.exists(file):
@@ -3850,8 +3862,8 @@ class Settings:
     def _values_in(self, content: Json, file: str) -> Json:
         """The settings and variables that bear on memory."""
         values = {key: content[key] for key in TYPE_BY_SETTING if key in content}
-        if values.get(MOVED):
-            values[MOVED] = self._folder_meant(values[MOVED], file)
+        if values.get(FOLDER_SETTING):
+            values[FOLDER_SETTING] = self._folder_meant(values[FOLDER_SETTING], file)
         if values.pop("permissions", {}).get(BLOCK_READS) is True:  # and no other file can switch it off again
             values[BLOCK_READS] = True
         for name, value in values.pop("env", {}).items():
@@ -3866,7 +3878,9 @@ class Settings:
             is_not_below_home = written.startswith("~") and first_step in (".", "..")
             if os.path.isabs(path) and not is_not_below_home:
                 return path
-        self._faults[file].append(f"Claude Code ignores this {MOVED}; give a folder that is absolute or under ~/")
+        self._faults[file].append(
+            f"Claude Code ignores this {FOLDER_SETTING}; give a folder that is absolute or under ~/"
+        )
         return ""
 
 
@@ -3885,7 +3899,7 @@ def is_users_own(folder: str) -> bool:
     configs = profiles_in(os.path.expanduser("~"))
     if not settings.is_config_relative:  # a relative one lies in whichever project we are in
         configs += settings.configs
-    parent, name = os.path.split(resolved(folder))
+    parent, name = os.path.split(real_path_of(folder))
     for config in configs:
         if name == "memory" and same_place(os.path.dirname(parent), os.path.join(config, "projects")):
             return True
@@ -3920,38 +3934,43 @@ class Obstacle(NamedTuple):
 
 
 def is_on(variable: Setting) -> bool:
-    return variable.value.strip().lower() in YES
+    return variable.value.strip().lower() in TRUE_WORDS
 
 
-def switched_off(rules: Rules, subagent: bool = False) -> Obstacle | None:
+def why_memory_is_off(effective: EffectiveSettings, subagent: bool = False) -> Obstacle | None:
     """Why these rules load no memory, if they do not. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
     names = [DISABLE_MEMORY, *BARE_MODES]
     if not subagent:
         names.append(DISABLE_INSTRUCTIONS)
     for name in names:
-        if is_on(rules[name]):
-            return Obstacle(f"{name} is set in {rules[name].file}", "To load them, unset it.")
-    enabled = rules["autoMemoryEnabled"]
-    if enabled.value == "False" and rules[DISABLE_MEMORY].value.strip().lower() not in NO:
+        if is_on(effective[name]):
+            return Obstacle(f"{name} is set in {effective[name].file}", "To load them, unset it.")
+    enabled = effective["autoMemoryEnabled"]
+    if enabled.value == "False" and effective[DISABLE_MEMORY].value.strip().lower() not in FALSE_WORDS:
         advice = "To load them, set autoMemoryEnabled to true there."
         return Obstacle(f"{enabled.file} switches auto memory off", advice)
-    if not subagent and is_move_distrusted(rules):
-        cause = f"{rules[MOVED].file} sets {MOVED} while {BLOCK_READS} is on"
-        advice = f"Remove {MOVED} there. In a git checkout, a settings.local.json that git does not track may set it."
+    if not subagent and is_move_distrusted(effective):
+        cause = f"{effective[FOLDER_SETTING].file} sets {FOLDER_SETTING} while {BLOCK_READS} is on"
+        advice = (
+            f"Remove {FOLDER_SETTING} there. "
+            "In a git checkout, a settings.local.json that git does not track may set it."
+        )
         return Obstacle(cause, advice)
     return None
 
 
-def is_move_in_doubt(rules: Rules) -> bool:
+def is_move_in_doubt(effective: EffectiveSettings) -> bool:
     """Under BLOCK_READS, a project loads no memory if a file that may have come with it says where that is."""
-    return bool(rules[BLOCK_READS].value and rules[MOVED].value and rules[MOVED].is_projects)
+    return bool(
+        effective[BLOCK_READS].value and effective[FOLDER_SETTING].value and effective[FOLDER_SETTING].is_projects
+    )
 
 
-def is_move_distrusted(rules: Rules) -> bool:
+def is_move_distrusted(effective: EffectiveSettings) -> bool:
     """The client trusts only local settings that git says are untracked. Whether it does, we cannot see."""
-    if not is_move_in_doubt(rules):
+    if not is_move_in_doubt(effective):
         return False
-    directory, name = os.path.split(rules[MOVED].file)
+    directory, name = os.path.split(effective[FOLDER_SETTING].file)
     is_in_git = holds_any(locate_project(directory).checkout, ".git")
     return name != "settings.local.json" or not is_in_git
 
@@ -4009,7 +4028,7 @@ def imports_in(text: str) -> list[str]:
 
 def needs_approval(path: str, within: str | None) -> bool:
     """A project's import does if it leaves that directory. Whether it was approved, we cannot see."""
-    return within is not None and not (lies_in(path, within) and lies_in(resolved(path), within))
+    return within is not None and not (lies_in(path, within) and lies_in(real_path_of(path), within))
 
 
 def is_loadable(file: str) -> bool:
@@ -4031,8 +4050,8 @@ def paths_imported_by(file: str) -> list[str]:
     return [os.path.normpath(os.path.join(directory, path)) for path in paths]
 
 
-def are_imports_off(rules: Rules) -> bool:
-    return any(is_on(rules[name]) for name in (DISABLE_INSTRUCTIONS, *BARE_MODES))
+def are_imports_off(effective: EffectiveSettings) -> bool:
+    return any(is_on(effective[name]) for name in (DISABLE_INSTRUCTIONS, *BARE_MODES))
 
 
 def rule_files(claude_directory: str) -> list[str]:
@@ -4046,8 +4065,8 @@ class Imports:
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
-        self._home = resolved(os.path.expanduser("~"))
-        self._config = resolved(settings.config)
+        self._home = real_path_of(os.path.expanduser("~"))
+        self._config = real_path_of(settings.config)
         self._users_file = os.path.join(settings.config, "CLAUDE.md")
         self._claude_files = cache(self._find_claude_files)
         self._paths_imported_by = cache(paths_imported_by)  # many projects may import one file
@@ -4064,7 +4083,7 @@ class Imports:
 
     def of_directories(self, start: str) -> Iterator[Import]:
         """What the files of this real path, and of each directory above it, import."""
-        for directory in upwards(start):
+        for directory in path_and_parents(start):
             yield from self.of_directory(directory)
 
     def _of_directory(self, directory: str) -> list[Import]:
@@ -4072,7 +4091,7 @@ class Imports:
         if not self._may_hold_a_project(directory):
             return []
         imports = self.from_files(self.files_of(directory), within=directory)
-        if imports and are_imports_off(self.settings.rules(directory)):
+        if imports and are_imports_off(self.settings.effective_at(directory)):
             return []
         return imports
 
@@ -4090,14 +4109,14 @@ class Imports:
             if importer:
                 imports.append(Import(file, importer))
             if depth < IMPORT_DEPTH and is_markdown(file):  # we read no other file, such as an imported .env
-                pending += [(path, file, depth + 1) for path in reversed(self._paths_imported_by(resolved(file)))]
+                pending += [(path, file, depth + 1) for path in reversed(self._paths_imported_by(real_path_of(file)))]
         return imports
 
     def files_of(self, directory: str) -> list[str]:
         """The client falls back on AGENTS.md only if it finds no CLAUDE.md, here or further up."""
         files = self._claude_files(directory)
         agents_file = os.path.join(directory, "AGENTS.md")
-        if os.path.exists(agents_file) and not any(map(self._claude_files, upwards(directory))):
+        if os.path.exists(agents_file) and not any(map(self._claude_files, path_and_parents(directory))):
             files = [agents_file]
         return files + rule_files(os.path.join(directory, ".claude"))
 
@@ -4132,7 +4151,7 @@ def holds_memory(path: str) -> bool:
         return True
     unread: set[Problem] = set()
     try:
-        return may_be(stat.S_IFDIR, path) and (any(list_folder(path, unread)) or bool(unread))
+        return may_have_type(stat.S_IFDIR, path) and (any(list_folder(path, unread)) or bool(unread))
     except FAILURES:
         return True
 
@@ -4141,7 +4160,7 @@ def has_project_marks(path: str) -> bool:
     return holds_any(path, ".git", ".claude")
 
 
-class Use(NamedTuple):
+class MemoryUse(NamedTuple):
     """A conversation or a subagent has this folder for its memory, and loads it unless there is an obstacle."""
 
     path: str
@@ -4150,25 +4169,30 @@ class Use(NamedTuple):
     by_subagent: bool = False
 
 
-Uses = dict[str, list[Use]]  # each stands under the identity of its folder, and under that of the folder's index
+UsesByIdentity = dict[
+    str, list[MemoryUse]
+]  # each stands under the identity of its folder, and under that of the folder's index
 
 
 class Finder:
-    """Knows where the client keeps memory. `here` is where we or a hook's conversation started, unless it is gone."""
+    """Knows where the client keeps memory, and caches what one run learns of the machine.
 
-    def __init__(self, here: str | None) -> None:
-        self.here = here
-        self.settings = Settings(here)
+    `start_directory` is where this run or a hook's conversation started, or None if that directory is gone.
+    """
+
+    def __init__(self, start_directory: str | None) -> None:
+        self.start_directory = start_directory
+        self.settings = Settings(start_directory)
         self.project_of = self.settings.project_of
         self.imports = Imports(self.settings)
         self.projects = os.path.join(self.settings.config, "projects")
         self.unsearchable: list[str] = []
-        self.search = cache(self._search)
+        self.list_directory = cache(self._list_directory)
         self.used_from = cache(self._used_from)
         self.uses_in = cache(self._uses_in)
         # A run asks about each folder, and about the directories above it, many times.
         self.identity = cache(identity)
-        self.real_path = cache(resolved)
+        self.real_path = cache(real_path_of)
         self.has_project_marks = cache(has_project_marks)
         self.projects_holding = cache(self._projects_holding)
         self.survey = cache(partial(survey_machine, self))  # made once, and only if it is needed
@@ -4182,26 +4206,35 @@ class Finder:
         self.inventory_of = cache(inventory_of)
         self.lines_of = cache(lines_of)
 
-    def _used_from(self, start: str) -> Use:
+    def _used_from(self, start: str) -> MemoryUse:
         """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
         root = self.project_of(start).root
-        rules = self.settings.rules(start)
-        folder = rules[MOVED].value or self._folder_by_name(root, rules) or self._folder_by_slug(root, start)
-        return Use(folder, root, switched_off(rules))
+        effective = self.settings.effective_at(start)
+        folder = (
+            effective[FOLDER_SETTING].value
+            or self._folder_by_name(root, effective)
+            or self._folder_by_slug(root, start)
+        )
+        return MemoryUse(folder, root, why_memory_is_off(effective))
 
-    def _folder_by_name(self, root: str, rules: Rules) -> str | None:
+    def _folder_by_name(self, root: str, effective: EffectiveSettings) -> str | None:
         """The environment may name the current project. A settings file may not, but its `env` reaches hooks too."""
         name = os.environ.get(PROJECT_NAME, "")
-        is_valid = re.fullmatch(r"(?a)[-\w]{1,64}", name) and rules["CLAUDE_CONFIG_DIR"].value
-        is_from_settings = rules[PROJECT_NAME].value == name
-        if is_valid and not is_from_settings and self.here and self.project_of(self.here).root == root:
+        is_valid = re.fullmatch(r"(?a)[-\w]{1,64}", name) and effective["CLAUDE_CONFIG_DIR"].value
+        is_from_settings = effective[PROJECT_NAME].value == name
+        if (
+            is_valid
+            and not is_from_settings
+            and self.start_directory
+            and self.project_of(self.start_directory).root == root
+        ):
             return os.path.join(self.projects, name, "memory")
         return None
 
     def _folder_by_slug(self, root: str, start: str) -> str:
         roots = [root]
         if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
-            roots += [path for path in upwards(os.path.abspath(start)) if resolved(path) == root]
+            roots += [path for path in path_and_parents(os.path.abspath(start)) if real_path_of(path) == root]
         names = [folder_name_of(form) for path in roots for form in unicode_forms(path)]
         folders = [os.path.join(self.projects, name, "memory") for name in names]
         return next(filter(holds_memory, folders), folders[0])
@@ -4214,54 +4247,54 @@ class Finder:
             starts.append(os.path.join(project.checkout, ".git"))  # it stands for every subdirectory without settings
         return list(dict.fromkeys(starts))
 
-    def current(self, directory: str) -> Use:
+    def memory_of_project(self, directory: str) -> MemoryUse:
         """A project's folder: the one used from this directory or, if that has no index, from its top."""
         project = self.project_of(directory)
         uses = [self.used_from(start) for start in (directory, project.checkout, project.root)]
         return next((use for use in uses if holds_any(use.path, INDEX)), uses[0])
 
-    def _uses_in(self, directory: str) -> Uses:
+    def _uses_in(self, directory: str) -> UsesByIdentity:
         """Those of every conversation and subagent, wherever in this project they start."""
-        uses: Uses = {}
+        uses: UsesByIdentity = {}
         for start in self.possible_starts(directory):
             for use in self._uses_from(start):
                 for path in use.path, os.path.join(use.path, INDEX):
                     uses.setdefault(self.identity(path), []).append(use)
         return uses
 
-    def _uses_from(self, start: str) -> Iterator[Use]:
+    def _uses_from(self, start: str) -> Iterator[MemoryUse]:
         """A conversation's own, and then those of the subagents that it can run."""
         own = self.used_from(start)
-        if own.path == self.settings.rules(OUTSIDE_PROJECTS)[MOVED].value:
+        if own.path == self.settings.effective_at(OUTSIDE_PROJECTS)[FOLDER_SETTING].value:
             own = own._replace(project=None)
         yield own
-        obstacle = switched_off(self.settings.rules(start), subagent=True)
+        obstacle = why_memory_is_off(self.settings.effective_at(start), subagent=True)
         owners: dict[str, str | None] = {os.path.join(start, ".claude"): start, self.settings.config: None}
         for claude_directory, owner in owners.items():
             for scope in AGENT_SCOPES:
-                for path in self.search(os.path.join(claude_directory, scope)):
-                    yield Use(path, owner, obstacle, by_subagent=True)
+                for path in self.list_directory(os.path.join(claude_directory, scope)):
+                    yield MemoryUse(path, owner, obstacle, by_subagent=True)
 
     def _projects_holding(self, path: str) -> list[str]:
         """The nearest first, by either of its paths."""
         spellings = dict.fromkeys([self.real_path(path), path])
-        directories = dict.fromkeys(above for spelling in spellings for above in upwards(spelling))
+        directories = dict.fromkeys(above for spelling in spellings for above in path_and_parents(spelling))
         return list(filter(self.has_project_marks, directories))
 
     def is_first_conversation(self, start: str) -> bool:
         """Whether none has left a transcript yet. Those go by the directory of the start, not by its project."""
-        named = self._folder_by_name(self.project_of(start).root, self.settings.rules(start))
-        folder = named or self._folder_by_slug(resolved(start), start)
+        named = self._folder_by_name(self.project_of(start).root, self.settings.effective_at(start))
+        folder = named or self._folder_by_slug(real_path_of(start), start)
         return not glob(os.path.join(escape(os.path.dirname(folder)), "*.jsonl"))
 
     def warnings_about(self, directory: str) -> Iterator[Problem]:
         """Whether git decides if a project's memory loads, or the place where a conversation starts decides which."""
-        rules = self.settings.rules(directory)
-        if is_move_in_doubt(rules) and not is_move_distrusted(rules):
-            doubt = f"if git tracks this file, no memory loads, as it sets {MOVED} while {BLOCK_READS} is on"
-            yield Problem(rules[MOVED].file, f"{doubt}; keep it out of git")
+        effective = self.settings.effective_at(directory)
+        if is_move_in_doubt(effective) and not is_move_distrusted(effective):
+            doubt = f"if git tracks this file, no memory loads, as it sets {FOLDER_SETTING} while {BLOCK_READS} is on"
+            yield Problem(effective[FOLDER_SETTING].file, f"{doubt}; keep it out of git")
         own, *others = (self.used_from(start).path for start in self.possible_starts(directory))
-        advice = f"to have one folder, set {MOVED} in settings.local.json or, if that is done, merge the two"
+        advice = f"to have one folder, set {FOLDER_SETTING} in settings.local.json or, if that is done, merge the two"
         for other in others:
             if not same_place(other, own) and holds_memory(other):
                 yield Problem(own, f"conversations that start elsewhere in this project use {other}; {advice}")
@@ -4274,11 +4307,11 @@ class Finder:
         """
         slugs = {}
         for config in sorted(self.settings.configs):
-            for path in self.search(os.path.join(config, "projects")):
-                slugs[os.path.join(path, "memory")] = comparable(slug_of(from_disk(os.path.basename(path))))
+            for path in self.list_directory(os.path.join(config, "projects")):
+                slugs[os.path.join(path, "memory")] = comparable_slug(slug_of(from_disk(os.path.basename(path))))
         return slugs
 
-    def _search(self, parent: str) -> list[str]:
+    def _list_directory(self, parent: str) -> list[str]:
         """All that a directory holds. One that cannot be listed goes into `unsearchable`."""
         try:
             return [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
@@ -4317,28 +4350,28 @@ class Stray(NamedTuple):
     written: float = 0
 
 
-class Survey(NamedTuple):
+class MachineSurvey(NamedTuple):
     """What is known of the whole machine."""
 
     projects: list[str]  # the directories in which conversations have started, or would start now
-    uses: Uses  # in all of those
+    uses: UsesByIdentity  # in all of those
     defaults: dict[str, str]  # by its identity, the path of each folder that the client made under projects/
-    namesakes: dict[str, Namesakes]  # for each of those paths
+    slug_matches: dict[str, SlugMatches]  # for each of those paths
 
 
-def survey_machine(finder: Finder) -> Survey:
+def survey_machine(finder: Finder) -> MachineSurvey:
     names_in = cache(names_by_slug)  # most slugs start alike
-    namesakes = {folder: directories_with(slug, names_in) for folder, slug in finder.default_folders.items()}
-    projects = [directory for found in namesakes.values() for directory in found.directories]
-    projects += [finder.here or OUTSIDE_PROJECTS, OUTSIDE_PROJECTS]  # the latter stands for any new project
-    uses: Uses = {}
+    matches = {folder: directories_with(slug, names_in) for folder, slug in finder.default_folders.items()}
+    projects = [directory for found in matches.values() for directory in found.directories]
+    projects += [finder.start_directory or OUTSIDE_PROJECTS, OUTSIDE_PROJECTS]  # the latter stands for any new project
+    uses: UsesByIdentity = {}
     for project in projects:
         for key, more in finder.uses_in(project).items():
             uses.setdefault(key, []).extend(more)
     defaults: dict[str, str] = {}
-    for folder in sorted(namesakes, key=is_linked_folder):  # of several paths, the folder's own comes first
+    for folder in sorted(matches, key=is_linked_folder):  # of several paths, the folder's own comes first
         defaults.setdefault(finder.identity(folder), folder)
-    return Survey(projects, uses, defaults, namesakes)
+    return MachineSurvey(projects, uses, defaults, matches)
 
 
 def is_linked_folder(folder: str) -> bool:
@@ -4377,16 +4410,16 @@ def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
     findings: tuple[Finding, ...] = ()
     is_loaded = is_memory or importer
     if not is_loaded and uses:
-        findings = findings_of(uses[0])
+        findings = obstacle_findings(uses[0])
     elif not is_loaded and (default := default_path_of(finder, path)):
         findings, project, _ = judge_unused(finder, default)
     return Place(path, project, findings, imported_by=importer, loader=loader, subagent=subagent)
 
 
-def uses_of(finder: Finder, path: str, start: str | None = None) -> list[Use]:
+def uses_of(finder: Finder, path: str, start: str | None = None) -> list[MemoryUse]:
     """Those of a folder or an index, the one that counts most first: a conversation's that loads it."""
     key = finder.identity(path)
-    uses: list[Use] = []
+    uses: list[MemoryUse] = []
     if start:
         uses += finder.uses_in(start).get(key, ())
     is_settled = any(not use.obstacle and not use.by_subagent for use in uses)
@@ -4397,7 +4430,7 @@ def uses_of(finder: Finder, path: str, start: str | None = None) -> list[Use]:
     return sorted(uses, key=lambda use: (bool(use.obstacle), use.by_subagent, use.project is None))
 
 
-def subagent_of(finder: Finder, path: str, uses: Sequence[Use]) -> str | None:
+def subagent_of(finder: Finder, path: str, uses: Sequence[MemoryUse]) -> str | None:
     """The name of the subagent whose folder this is: by its real path, or by the one that it is used under."""
     used_as = path
     if uses:
@@ -4417,24 +4450,24 @@ def importer_of(finder: Finder, index: str) -> str | None:
 def users_imports(finder: Finder) -> list[Import]:
     """They load unless they are switched off in a new project, and in each known one too."""
     imports = finder.imports.of_user
-    if not imports or not are_imports_off(finder.settings.rules(OUTSIDE_PROJECTS)):
+    if not imports or not are_imports_off(finder.settings.effective_at(OUTSIDE_PROJECTS)):
         return imports
-    if all(are_imports_off(finder.settings.rules(project)) for project in finder.survey().projects):
+    if all(are_imports_off(finder.settings.effective_at(project)) for project in finder.survey().projects):
         return []
     return imports
 
 
 def imports_at(finder: Finder, directory: str) -> list[Import]:
     """Those of a project, and the user's unless that project switches them off."""
-    imports = list(finder.imports.of_directories(resolved(directory)))
-    if not are_imports_off(finder.settings.rules(directory)):
+    imports = list(finder.imports.of_directories(real_path_of(directory)))
+    if not are_imports_off(finder.settings.effective_at(directory)):
         imports += finder.imports.of_user
     return imports
 
 
-def as_seen_from(finder: Finder, directory: str, place: Place) -> Place:
+def add_finding_if_off_in_project(finder: Finder, directory: str, place: Place) -> Place:
     """A run about one project adds that this project does not load its folder, though something else does."""
-    obstacle = finder.current(directory).obstacle
+    obstacle = finder.memory_of_project(directory).obstacle
     if not obstacle or place.findings or importer_among(imports_at(finder, directory), os.path.join(place, INDEX)):
         return place
     fact = f"conversations that start in {directory} do not load these notes, as {obstacle.cause}"
@@ -4443,48 +4476,48 @@ def as_seen_from(finder: Finder, directory: str, place: Place) -> Place:
 
 def has_several_projects(finder: Finder, folder: str) -> bool:
     """Whether slugs collide, as those of a/b and a-b do, so that two projects use one folder."""
-    namesakes = finder.survey().namesakes.get(folder)
-    if namesakes is None:
+    matches = finder.survey().slug_matches.get(folder)
+    if matches is None:
         return False
-    return len({use.project for use in map(finder.used_from, namesakes.directories) if use.path == folder}) > 1
+    return len({use.project for use in map(finder.used_from, matches.directories) if use.path == folder}) > 1
 
 
-class Unused(NamedTuple):
+class UnusedVerdict(NamedTuple):
     """Why nothing uses a folder that the client made, and where it belongs if that is known."""
 
     findings: tuple[Finding, ...]
-    namesake: str | None = None
+    project: str | None = None
     stray: Stray | None = None
 
 
-def judge_unused(finder: Finder, folder: str) -> Unused:
+def judge_unused(finder: Finder, folder: str) -> UnusedVerdict:
     """In doubt, there is no finding."""
-    namesakes = finder.survey().namesakes[folder]
-    if not namesakes.directories:
-        return judge_without_project(finder, folder, namesakes.is_certain)
-    start = namesakes.directories[0]
+    matches = finder.survey().slug_matches[folder]
+    if not matches.directories:
+        return judge_without_project(finder, folder, matches.is_certain)
+    start = matches.directories[0]
     used = finder.used_from(start)
-    if not namesakes.is_certain:
-        return Unused(findings_of(used))
-    if any(finder.used_from(other).path != used.path for other in namesakes.directories):
-        cause = f"conversations in {' and in '.join(namesakes.directories)} use other folders"
+    if not matches.is_certain:
+        return UnusedVerdict(obstacle_findings(used))
+    if any(finder.used_from(other).path != used.path for other in matches.directories):
+        cause = f"conversations in {' and in '.join(matches.directories)} use other folders"
         advice = f"For the project whose notes these are, {PAIRING_ADVICE}."
-        return Unused((Obstacle(cause, advice).as_finding(),))
-    return Unused((stranded_by_move(finder, start),), start, Stray(folder, used.path, used.project))
+        return UnusedVerdict((Obstacle(cause, advice).as_finding(),))
+    return UnusedVerdict((stranded_by_move(finder, start),), start, Stray(folder, used.path, used.project))
 
 
-def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> Unused:
+def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> UnusedVerdict:
     findings: tuple[Finding, ...] = ()
     is_a_slug = re.fullmatch(r"[-\w]+", from_disk(parent_name(folder)))
     if is_certain and is_a_slug:
         findings = (NO_PROJECT,)
     used = finder.used_from(OUTSIDE_PROJECTS)
-    if not finder.settings.rules(OUTSIDE_PROJECTS)[MOVED].value:
-        return Unused(findings or findings_of(used))
-    return Unused((*findings, stranded_by_move(finder, OUTSIDE_PROJECTS)), stray=Stray(folder, used.path, None))
+    if not finder.settings.effective_at(OUTSIDE_PROJECTS)[FOLDER_SETTING].value:
+        return UnusedVerdict(findings or obstacle_findings(used))
+    return UnusedVerdict((*findings, stranded_by_move(finder, OUTSIDE_PROJECTS)), stray=Stray(folder, used.path, None))
 
 
-def findings_of(use: Use) -> tuple[Finding, ...]:
+def obstacle_findings(use: MemoryUse) -> tuple[Finding, ...]:
     if use.obstacle:
         return (use.obstacle.as_finding(),)
     return ()
@@ -4492,7 +4525,7 @@ def findings_of(use: Use) -> tuple[Finding, ...]:
 
 def stranded_by_move(finder: Finder, start: str) -> Finding:
     cause = f"conversations in {start} use"
-    if (moved := finder.settings.rules(start)[MOVED]).value:
+    if (moved := finder.settings.effective_at(start)[FOLDER_SETTING]).value:
         cause = f"{moved.file} has Claude Code use"
     advice = "Copy them there, by the steps that end the report on this folder."
     return Obstacle(f"{cause} {finder.used_from(start).path} instead", advice).as_finding()
@@ -4529,15 +4562,15 @@ def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
     """The folders whose indexes conversations in these projects get through a CLAUDE.md."""
     paths = dict.fromkeys(found.path for project in projects for found in imports_at(finder, project))
     folders = [os.path.dirname(path) for path in paths if os.path.basename(path) == INDEX]
-    return [folder for folder in folders if not holds_a_mere_page(finder, folder)]
+    return [folder for folder in folders if not imported_index_has_no_notes(finder, folder)]
 
 
-def holds_a_mere_page(finder: Finder, folder: str) -> bool:
+def imported_index_has_no_notes(finder: Finder, folder: str) -> bool:
     """Whether the files around an imported MEMORY.md are no notes, but a project's, the client's or the home's."""
-    holds_the_config = lies_in(resolved(finder.settings.config), resolved(folder))
+    holds_the_config = lies_in(real_path_of(finder.settings.config), real_path_of(folder))
     if holds_the_config or os.path.basename(folder) == ".claude":
         return not has_our_archive(folder)
-    return is_project_with_page(finder, folder)
+    return is_project_with_own_memory_md(finder, folder)
 
 
 def other_profiles(settings: Settings) -> list[str]:
@@ -4619,7 +4652,7 @@ def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
     own_slugs = every_slug_of(project.checkout) + every_slug_of(project.root)
     own_starts = tuple(slug[:MAX_SLUG] for slug in own_slugs)
     related = {folder for folder, slug in finder.default_folders.items() if slug.startswith(own_starts)}
-    if related <= {finder.current(directory).path}:
+    if related <= {finder.memory_of_project(directory).path}:
         return []
     return known_strays_of(finder, directory)
 
@@ -4629,7 +4662,7 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
     root = finder.project_of(directory).root
     if same_place(root, os.path.expanduser("~")):
         return
-    own = finder.current(directory).path
+    own = finder.memory_of_project(directory).path
     parent = os.path.dirname(root)
     name_slugs = slug_endings_of(root)
     parent_slugs = tuple(slug[:MAX_SLUG] for slug in every_slug_of(os.path.join(parent, "")))
@@ -4645,7 +4678,7 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
             clue = SAME_PARENT
         else:
             continue
-        if has_more_than(finder, orphan.path, own):
+        if has_anything_to_bring_over(finder, orphan.path, own):
             yield Stray(orphan.path, own, root, clue, len(finder.notes_in(orphan.path)), orphan.written)
 
 
@@ -4661,7 +4694,7 @@ def slugs_of_repositories_in(directory: str) -> tuple[str, ...]:
     return tuple(slug for mark in marks for slug in slug_endings_of(os.path.dirname(mark)))
 
 
-def time_of(path: str) -> float:
+def modification_time(path: str) -> float:
     try:
         return os.lstat(path).st_mtime
     except OSError:  # such as a lock file, which has gone since it was listed
@@ -4670,19 +4703,19 @@ def time_of(path: str) -> float:
 
 def time_of_oldest_file(directory: str) -> float:
     paths = glob(os.path.join(escape(directory), "*")) + glob(os.path.join(escape(directory), ".*"))
-    return min(map(time_of, paths), default=NEVER)
+    return min(map(modification_time, paths), default=NEVER)
 
 
 def time_of_first_own_note(finder: Finder, folder: str) -> float:
     """A note that was copied in has kept its date, which says nothing of this folder."""
-    dated = [(time_of(path_of(folder, name)), name) for name in finder.notes_in(folder)]
+    dated = [(modification_time(path_of(folder, name)), name) for name in finder.notes_in(folder)]
     for written, name in sorted(dated):
-        if not has_a_twin(finder, folder, name):
+        if not is_copy_from_another_folder(finder, folder, name):
             return written
     return NEVER
 
 
-def has_a_twin(finder: Finder, folder: str, note: str) -> bool:
+def is_copy_from_another_folder(finder: Finder, folder: str, note: str) -> bool:
     """Whether another folder has this note too, by the same name and with its text, to which it may have added."""
     own_identity = identity(folder)
     top_name = note.partition("/")[0]
@@ -4727,7 +4760,7 @@ class Inventory(NamedTuple):
 
 
 def inventory_of(folder: str) -> Inventory:
-    top = resolved(folder)
+    top = real_path_of(folder)
     files = []
     folder_links = []
     broken_links = []
@@ -4740,7 +4773,7 @@ def inventory_of(folder: str) -> Inventory:
             broken_links.append(name)
         elif found_type == stat.S_IFREG:
             files.append(name)
-        elif found_type == stat.S_IFDIR and resolved(path) != path:  # `islink` misses a Windows junction
+        elif found_type == stat.S_IFDIR and real_path_of(path) != path:  # `islink` misses a Windows junction
             folder_links.append(name)
         elif found_type == stat.S_IFDIR:
             require_depth_within_limit(f"{name}/")
@@ -4784,7 +4817,7 @@ def is_merged(finder: Finder, old: str, new: str, name: str) -> bool:
         return False
 
 
-def has_more_than(finder: Finder, old: str, new: str) -> bool:
+def has_anything_to_bring_over(finder: Finder, old: str, new: str) -> bool:
     """Whether there is anything left to copy or to merge. In doubt there is."""
     try:
         return any(missing_files(finder, old, new)) or any(differing_files(finder, old, new))
@@ -4805,7 +4838,7 @@ BULLET_OR_LINK = r"^[-*+] +|\[(?P<text>[^][]*)\]\([^()]*\)"  # of which a sample
 # moved, and only the last step, which is the person's to judge, takes the old folder out of use.
 
 
-class Tie(NamedTuple):
+class Reference(NamedTuple):
     """A symlink that leads into a directory, or a file that imports something from there."""
 
     path: str
@@ -4813,7 +4846,7 @@ class Tie(NamedTuple):
     holder: str | None = None  # the memory folder that has the link
 
 
-Ties = dict[str, list[Tie]]  # by the directory that they lead into
+ReferencesByDirectory = dict[str, list[Reference]]  # by the directory that they lead into
 
 
 class Retirement(NamedTuple):
@@ -4821,7 +4854,7 @@ class Retirement(NamedTuple):
 
     path: str
     new_path: str
-    tie: Tie | None
+    reference: Reference | None
 
 
 class Handover(NamedTuple):
@@ -4845,11 +4878,13 @@ class Handover(NamedTuple):
         return bool(self.missing or self.differing)
 
 
-def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
-    if lies_in(resolved(stray.destination), resolved(stray.path)):
-        raise ReachError(f"it cannot be copied to {stray.destination}, which lies inside it; set {MOVED} elsewhere")
-    if stray.project and folder_meant_by_outdated(finder.settings.rules(stray.project)[MOVED]):
-        raise ReachError(f"its notes would go where an outdated {MOVED} leads; correct that setting first")
+def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory) -> Handover:
+    if lies_in(real_path_of(stray.destination), real_path_of(stray.path)):
+        raise ReachError(
+            f"it cannot be copied to {stray.destination}, which lies inside it; set {FOLDER_SETTING} elsewhere"
+        )
+    if stray.project and folder_meant_by_outdated(finder.settings.effective_at(stray.project)[FOLDER_SETTING]):
+        raise ReachError(f"its notes would go where an outdated {FOLDER_SETTING} leads; correct that setting first")
     old = Folder(Place(stray.path), "bytes")
     if old.unread:
         raise ReachError("not all of it can be read, so it cannot be copied; run again once it can be")
@@ -4870,7 +4905,7 @@ def handover_of(finder: Finder, stray: Stray, ties: Ties) -> Handover:
     retirement = None
     default = default_path_of(finder, stray.path)
     if default and not missing and not used_by:
-        retirement = retirement_of(default, ties)
+        retirement = retirement_of(default, references)
     return Handover(
         stray=stray,
         used_by=used_by,
@@ -4893,22 +4928,22 @@ def has_moved_notes(finder: Finder, stray: Stray) -> bool:
     If that setting were changed to share the old folder, no report would find the destination again.
     """
     starts = finder.possible_starts(stray.project or OUTSIDE_PROJECTS)
-    is_moved = any(finder.settings.rules(start)[MOVED].value == stray.destination for start in starts)
+    is_moved = any(finder.settings.effective_at(start)[FOLDER_SETTING].value == stray.destination for start in starts)
     return is_moved and bool(finder.notes_in(stray.destination) or finder.lines_of(stray.destination, INDEX))
 
 
 def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
     """Return the names that are symlinks to a file outside the folder."""
-    real_folder = resolved(folder)
+    real_folder = real_path_of(folder)
     links = [name for name in names if os.path.islink(path_of(folder, name))]
-    return [name for name in links if not lies_in(resolved(path_of(folder, name)), real_folder)]
+    return [name for name in links if not lies_in(real_path_of(path_of(folder, name)), real_folder)]
 
 
 def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
     """In words. A checkout that holds the destination too, such as a whole ~/.claude, goes on syncing the copy."""
-    real = resolved(stray.path)
+    real = real_path_of(stray.path)
     checkout = locate_project(real).checkout
-    if holds_any(checkout, ".git") and not lies_in(resolved(stray.destination), checkout):
+    if holds_any(checkout, ".git") and not lies_in(real_path_of(stray.destination), checkout):
         if checkout == real:
             return "is a git checkout"
         return f"lies in the git checkout {checkout}"
@@ -4923,14 +4958,14 @@ def samples_of(folder: Folder) -> list[str]:
     """A few descriptions, else index lines. Standing rules come last, as they read alike in any project."""
     names = sorted(folder.notes, key=lambda name: is_standing_rule(name, folder.notes[name]))
     samples = [folder.descriptions[name] for name in names]
-    for line in users_lines(folder.load, *BODY):
+    for line in users_lines(folder.load, *BODY_ZONES):
         if not folder.untrusted_target and not starts_like(line.text, HEADING, RULE):
             words = re.sub(BULLET_OR_LINK, r"\g<text>", line.text[:MAX_PATH].strip())
             samples.append(first_readable([words]))
     return [sample for sample in dict.fromkeys(samples) if sample != NO_DESCRIPTION][:MOST_SAMPLES]
 
 
-def retirement_of(folder: str, ties: Ties) -> Retirement:
+def retirement_of(folder: str, references: ReferencesByDirectory) -> Retirement:
     parent = os.path.dirname(folder)
     retired = os.path.join(parent, RETIRED)
     name = "memory"
@@ -4938,21 +4973,27 @@ def retirement_of(folder: str, ties: Ties) -> Retirement:
     while holds_any(retired, name):
         number += 1
         name = f"memory-{number}"
-    into_it = ties.get(resolved(folder), [])
-    from_outside = (tie for tie in into_it if not (tie.holder and same_place(os.path.dirname(tie.holder), parent)))
+    into_it = references.get(real_path_of(folder), [])
+    from_outside = (
+        reference
+        for reference in into_it
+        if not (reference.holder and same_place(os.path.dirname(reference.holder), parent))
+    )
     return Retirement(folder, os.path.join(retired, name), next(from_outside, None))
 
 
-def ties_on_machine(finder: Finder, strays: Sequence[Stray]) -> Ties:
+def references_on_machine(finder: Finder, strays: Sequence[Stray]) -> ReferencesByDirectory:
     """Each link and each import that we know of, under every directory that it leads into."""
-    ties: Ties = defaultdict(list)
-    for tie, path in dict.fromkeys([*links_in_memory(finder, strays), *ties_of_instructions(finder, strays)]):
-        for directory in {above for target in targets_of(path) for above in upwards(target)}:
-            ties[directory].append(tie)
-    return ties
+    references: ReferencesByDirectory = defaultdict(list)
+    for reference, path in dict.fromkeys(
+        [*links_in_memory(finder, strays), *references_in_instructions(finder, strays)]
+    ):
+        for directory in {above for target in targets_of(path) for above in path_and_parents(target)}:
+            references[directory].append(reference)
+    return references
 
 
-def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Tie, str]]:
+def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Reference, str]]:
     """Each memory folder, and each file in one, that is a symlink."""
     folders = {*finder.default_folders, *finder.all_folders(), *(stray.destination for stray in strays)}
     for profile in other_profiles(finder.settings):
@@ -4960,26 +5001,28 @@ def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[T
     for folder in sorted(folders):
         paths = [entry.path for entry in entries_below(folder, MAX_NOTES, follow_symlinks=False)]
         for link in filter(os.path.islink, [folder, *paths]):
-            yield Tie(link, holder=folder), link
+            yield Reference(link, holder=folder), link
 
 
-def ties_of_instructions(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Tie, str]]:
+def references_in_instructions(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Reference, str]]:
     """Each CLAUDE.md, which may be a link, and all that it imports. Here one that needs approval counts too."""
     projects = [*finder.survey().projects, *filter(None, (stray.project for stray in strays))]
     located = map(finder.project_of, projects)
-    directories = dict.fromkeys(above for it in located for above in (*upwards(it.start), *upwards(it.root)))
+    directories = dict.fromkeys(
+        above for it in located for above in (*path_and_parents(it.start), *path_and_parents(it.root))
+    )
     for files in [finder.imports.users_files, *map(finder.imports.files_of, directories)]:
         for file in files:
-            yield Tie(file), file
+            yield Reference(file), file
         for found in finder.imports.from_files(files, within=None):
-            yield Tie(found.importer, is_import=True), found.path
+            yield Reference(found.importer, is_import=True), found.path
 
 
 def targets_of(path: str) -> Iterator[str]:
     """Where a path lies, and each place to which a chain of symlinks leads from there. It may pass through a folder."""
     for _ in range(MAX_LINKS):
         directory, name = os.path.split(path)
-        path = os.path.normpath(os.path.join(resolved(directory), name))
+        path = os.path.normpath(os.path.join(real_path_of(directory), name))
         yield path
         if not os.path.islink(path):
             break
@@ -4993,14 +5036,14 @@ def targets_of(path: str) -> Iterator[str]:
 
 DELETED_DIRECTORY = "the current directory has been deleted; change to another, give a full path, or use --all"
 
-Kind = Literal["project", "folder", "index", "project or folder"]
+ArgumentKind = Literal["project", "folder", "index", "project or folder"]
 
 
-class Meaning(NamedTuple):
+class ResolvedArgument(NamedTuple):
     """What an argument was taken for, and the memory folder that it stands for, or else a refusal."""
 
     path: str
-    kind: Kind
+    kind: ArgumentKind
     place: Place | None
     refusal: str = ""
     subagents: Sequence[str] = ()  # if the argument is an agent-memory directory, the folders in it
@@ -5020,7 +5063,7 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
             return all_places(finder)
         if directory is None:
             raise ReachError(DELETED_DIRECTORY)
-        if place := sole_place(finder, meaning_of_project(finder, directory)):
+        if place := place_of_sole_argument(finder, resolve_as_project(finder, directory)):
             return [place]
         return []
 
@@ -5029,10 +5072,10 @@ def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
     """The folder that a caller of the library means, with all that a Place tells worked out."""
     if not isinstance(folder, Place):
         finder = Finder(working_directory())
-        meaning = meaning_of(finder, absolute(os.fspath(folder)))
-        place = sole_place(finder, meaning)
+        resolution = resolve_argument(finder, absolute(os.fspath(folder)))
+        place = place_of_sole_argument(finder, resolution)
         if place is None:
-            raise ReachError(meaning.refusal)
+            raise ReachError(resolution.refusal)
     elif folder.loader is None:  # it was made by hand
         place = Finder(working_directory()).place_of(absolute(folder.path))
         place = place._replace(
@@ -5046,11 +5089,11 @@ def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
     return place
 
 
-def sole_place(finder: Finder, meaning: Meaning) -> Place | None:
+def place_of_sole_argument(finder: Finder, resolution: ResolvedArgument) -> Place | None:
     """An argument's folder, in a run that is about nothing else."""
-    if meaning.place and meaning.kind == "project":
-        return as_seen_from(finder, meaning.path, meaning.place)
-    return meaning.place
+    if resolution.place and resolution.kind == "project":
+        return add_finding_if_off_in_project(finder, resolution.path, resolution.place)
+    return resolution.place
 
 
 def absolute(argument: str) -> str:
@@ -5082,11 +5125,11 @@ def has_memory_name(path: str) -> bool:
 
 def imports_own_index(finder: Finder, path: str) -> bool:
     """Whether a directory's own CLAUDE.md imports the MEMORY.md at its top."""
-    imports = finder.imports.of_directory(resolved(path))
+    imports = finder.imports.of_directory(real_path_of(path))
     return importer_among(imports, os.path.join(path, INDEX)) is not None
 
 
-def is_project_with_page(finder: Finder, path: str) -> bool:
+def is_project_with_own_memory_md(finder: Finder, path: str) -> bool:
     """Such a MEMORY.md is a page of the project, and the files around it are no notes, unless the person said so."""
     if not imports_own_index(finder, path) or has_memory_name(path):
         return False
@@ -5111,84 +5154,86 @@ def is_own_project(path: str) -> bool:
     return project.start == project.checkout
 
 
-def meaning_of(finder: Finder, path: str) -> Meaning:
+def resolve_argument(finder: Finder, path: str) -> ResolvedArgument:
     """What a person means by an absolute path: that folder, an index's folder, or a project's."""
     if os.path.basename(path) == INDEX and not os.path.isdir(path):
-        return meaning_of_folder(finder, os.path.dirname(path))._replace(path=path, kind="index")
+        return resolve_as_folder(finder, os.path.dirname(path))._replace(path=path, kind="index")
     if holds_any(path, INDEX):
-        return meaning_with_index(finder, path)
+        return resolve_with_index(finder, path)
     if not os.path.exists(path) and (left_behind := folder_named_after(finder, path)):
-        return meaning_of_folder(finder, left_behind)._replace(path=path)
-    return meaning_without_index(finder, path)
+        return resolve_as_folder(finder, left_behind)._replace(path=path)
+    return resolve_without_index(finder, path)
 
 
 def folder_named_after(finder: Finder, directory: str) -> str | None:
     """The memory of a project whose directory is gone. If that has been retired since, reading it will say so."""
-    forms = unicode_forms(resolved(directory)) + unicode_forms(directory)
-    slugs = {comparable(folder_name_of(form)) for form in forms}
+    forms = unicode_forms(real_path_of(directory)) + unicode_forms(directory)
+    slugs = {comparable_slug(folder_name_of(form)) for form in forms}
     folders = [folder for folder, slug in finder.default_folders.items() if slug in slugs]
-    folders = [folder for folder in folders if not finder.survey().namesakes[folder].directories]  # a/b is not a-b
+    folders = [folder for folder in folders if not finder.survey().slug_matches[folder].directories]  # a/b is not a-b
     return next(filter(holds_memory, folders), None) or next(filter(was_retired, folders), None)
 
 
-def meaning_with_index(finder: Finder, path: str) -> Meaning:
+def resolve_with_index(finder: Finder, path: str) -> ResolvedArgument:
     """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
-    if is_project_with_page(finder, path):
-        return meaning_of_project(finder, path)
+    if is_project_with_own_memory_md(finder, path):
+        return resolve_as_project(finder, path)
     is_a_folder = is_known_folder(finder, path) or imports_own_index(finder, path)
     if not is_a_folder and could_have_memory_elsewhere(finder, path) and (memory := likely_memory_of(finder, path)):
         choice = f"give {memory} for what looks like its memory, or {os.path.join(path, INDEX)} for that file"
-        return Meaning(path, "project or folder", None, f"this project has a {INDEX} of its own; {choice}")
-    return meaning_of_folder(finder, path)
+        return ResolvedArgument(path, "project or folder", None, f"this project has a {INDEX} of its own; {choice}")
+    return resolve_as_folder(finder, path)
 
 
-def meaning_without_index(finder: Finder, path: str) -> Meaning:
+def resolve_without_index(finder: Finder, path: str) -> ResolvedArgument:
     """A directory stands for its project, unless it may have lost its index. A wrong guess could write elsewhere."""
     try:
         names = os.listdir(path)
     except OSError:  # the trouble comes up again, as this one folder's, when it is read
-        return meaning_of_folder(finder, path)
+        return resolve_as_folder(finder, path)
     if has_sign_of_memory(path):
-        return meaning_of_folder(finder, path)
+        return resolve_as_folder(finder, path)
     if is_parent_of_subagents(finder, path):
-        return meaning_of_subagents_parent(finder, path)
+        return resolve_as_subagents_parent(finder, path)
     is_top = has_project_marks(path) or is_own_project(path)
-    is_top_with_memory = is_top and holds_any(finder.current(path).path, INDEX)  # for which no survey is needed
+    is_top_with_memory = is_top and holds_any(
+        finder.memory_of_project(path).path, INDEX
+    )  # for which no survey is needed
     if not is_top_with_memory and is_known_folder(finder, path):
-        return meaning_of_folder(finder, path)
+        return resolve_as_folder(finder, path)
     if is_top or not any(is_markdown(name) or name == "memory" for name in names):
-        return meaning_of_project(finder, path)
+        return resolve_as_project(finder, path)
     if holds_any(path, f"memory/{INDEX}"):
-        return meaning_of_folder(finder, path)
+        return resolve_as_folder(finder, path)
     outer = finder.project_of(path).checkout
     refusal = f"there is no {INDEX} here. It lies inside the project {outer}; give that instead"
-    return Meaning(path, "folder", None, refusal)
+    return ResolvedArgument(path, "folder", None, refusal)
 
 
 def is_parent_of_subagents(finder: Finder, path: str) -> bool:
     """Tell whether a directory is an `agent-memory` of the client's, and no project or memory folder of that name."""
     if os.path.basename(path) not in AGENT_SCOPES or has_project_marks(path) or is_known_folder(finder, path):
         return False
-    return parent_name(path) == ".claude" or any(holds_any(folder, INDEX) for folder in finder.search(path))
+    return parent_name(path) == ".claude" or any(holds_any(folder, INDEX) for folder in finder.list_directory(path))
 
 
-def meaning_of_subagents_parent(finder: Finder, path: str) -> Meaning:
+def resolve_as_subagents_parent(finder: Finder, path: str) -> ResolvedArgument:
     """Refuse an `agent-memory` directory, and point to the folders in it."""
-    folders = list(filter(holds_memory, finder.search(path)))
+    folders = list(filter(holds_memory, finder.list_directory(path)))
     refusal = "this is no memory folder, but the place for subagents' folders, and none has notes yet"
     if folders:
         refusal = f"this is no memory folder, but holds one for each subagent; give those, such as {folders[0]}"
-    return Meaning(path, "folder", None, refusal, folders)
+    return ResolvedArgument(path, "folder", None, refusal, folders)
 
 
-def meaning_of_folder(finder: Finder, path: str) -> Meaning:
-    return Meaning(path, "folder", finder.place_of(path))
+def resolve_as_folder(finder: Finder, path: str) -> ResolvedArgument:
+    return ResolvedArgument(path, "folder", finder.place_of(path))
 
 
-def meaning_of_project(finder: Finder, directory: str) -> Meaning:
-    folder = finder.current(directory).path
+def resolve_as_project(finder: Finder, directory: str) -> ResolvedArgument:
+    folder = finder.memory_of_project(directory).path
     if holds_memory(folder):
-        return Meaning(directory, "project", finder.place_of(folder, directory))
+        return ResolvedArgument(directory, "project", finder.place_of(folder, directory))
     fact = f"{directory} has no memory yet"
     if subagent_folders(finder, directory):
         fact += ", other than its subagents'"
@@ -5199,18 +5244,18 @@ def meaning_of_project(finder: Finder, directory: str) -> Meaning:
         refusal += f". To mean the {INDEX} in this directory, give that file's name"
     elif outer := project_around(finder, directory):
         refusal += f". It lies inside {outer}, which has memory; give that instead"
-    return Meaning(directory, "project", None, refusal)
+    return ResolvedArgument(directory, "project", None, refusal)
 
 
-def meaning_of_here(finder: Finder) -> Meaning:
-    if finder.here is None:
-        return Meaning("", "folder", None, DELETED_DIRECTORY)
-    return meaning_of_project(finder, finder.here)
+def resolve_start_directory(finder: Finder) -> ResolvedArgument:
+    if finder.start_directory is None:
+        return ResolvedArgument("", "folder", None, DELETED_DIRECTORY)
+    return resolve_as_project(finder, finder.start_directory)
 
 
 def project_around(finder: Finder, directory: str) -> str | None:
     """The nearest directory above this one, short of the home directory, that has memory."""
-    for outer in upwards(os.path.dirname(directory)):
+    for outer in path_and_parents(os.path.dirname(directory)):
         if same_place(outer, os.path.expanduser("~")):
             break
         use = finder.used_from(outer)
@@ -5223,12 +5268,12 @@ def could_have_memory_elsewhere(finder: Finder, path: str) -> bool:
     """Whether it is marked as a project, or a conversation that starts there would get a folder named after it."""
     if has_project_marks(path):
         return True
-    return is_own_project(path) and not finder.settings.rules(path)[MOVED].value
+    return is_own_project(path) and not finder.settings.effective_at(path)[FOLDER_SETTING].value
 
 
 def likely_memory_of(finder: Finder, project: str) -> str | None:
     """Its folder or, if that is empty, one that it may have left behind."""
-    own = finder.current(project).path
+    own = finder.memory_of_project(project).path
     if holds_memory(own):
         return own
     if not may_be_source_tree(project):  # then a guess is too little to go by
@@ -5271,25 +5316,25 @@ def was_retired(folder: str) -> bool:
 def argument_for(finder: Finder, place: Place, start: str | None = None) -> str:
     """What to type for the same report on a folder: its project, the `start` in that, its path, or its index."""
     for argument in filter(None, [place.project, start, place.path]):
-        meant = sole_place(finder, meaning_of(finder, argument))
+        meant = place_of_sole_argument(finder, resolve_argument(finder, argument))
         if meant and same_place(meant.path, place.path) and meant.findings == place.findings:
             return argument
     return os.path.join(place.path, INDEX)
 
 
-def pair_of(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
+def pair_of(finder: Finder, first: ResolvedArgument, second: ResolvedArgument) -> Stray | None:
     """What `check OLD_FOLDER PROJECT` says, if these two arguments are a memory folder and another's project."""
     old = old_folder_in(finder, first)
     if old is None or not is_new_project(finder, second, old):
         return None
-    destination = finder.current(second.path).path
-    is_the_project_itself = lies_in(resolved(second.path), resolved(old.path))
+    destination = finder.memory_of_project(second.path).path
+    is_the_project_itself = lies_in(real_path_of(second.path), real_path_of(old.path))
     if same_place(old.path, destination) or is_the_project_itself:
         return None
     return Stray(old.path, destination, second.path)
 
 
-def pair_of_projects(finder: Finder, first: Meaning, second: Meaning) -> Stray | None:
+def pair_of_projects(finder: Finder, first: ResolvedArgument, second: ResolvedArgument) -> Stray | None:
     """Pair the first project's folder with the second project, if both arguments are projects.
 
     After a rename, an editor often makes the old directory again, and `check OLD NEW` then sees two projects.
@@ -5297,17 +5342,17 @@ def pair_of_projects(finder: Finder, first: Meaning, second: Meaning) -> Stray |
     if first.kind != "project" or second.kind != "project" or first.place is None:
         return None
     for argument in first.place.path, os.path.join(first.place.path, INDEX):
-        if pair := pair_of(finder, meaning_of(finder, argument), second):
+        if pair := pair_of(finder, resolve_argument(finder, argument), second):
             return pair._replace(path=argument)
     return None
 
 
-def old_folder_in(finder: Finder, meaning: Meaning) -> Place | None:
+def old_folder_in(finder: Finder, resolution: ResolvedArgument) -> Place | None:
     """The folder, if a project may have left it behind. A source tree must be given by its index to count."""
-    place = meaning.place
-    if meaning.kind not in ("folder", "index") or place is None or place.subagent or not holds_memory(place.path):
+    place = resolution.place
+    if resolution.kind not in ("folder", "index") or place is None or place.subagent or not holds_memory(place.path):
         return None
-    if meaning.kind == "index" or default_path_of(finder, place.path):
+    if resolution.kind == "index" or default_path_of(finder, place.path):
         return place
     has_index_or_sign = holds_any(place.path, INDEX) or has_sign_of_memory(place.path)
     if has_index_or_sign and not may_be_source_tree(place.path):
@@ -5315,14 +5360,14 @@ def old_folder_in(finder: Finder, meaning: Meaning) -> Place | None:
     return None
 
 
-def is_new_project(finder: Finder, meaning: Meaning, old: Place) -> bool:
-    if lies_in(meaning.path, finder.projects):  # a memory folder's parent is a likely slip
+def is_new_project(finder: Finder, resolution: ResolvedArgument, old: Place) -> bool:
+    if lies_in(resolution.path, finder.projects):  # a memory folder's parent is a likely slip
         return False
-    if meaning.kind in ("project", "project or folder"):
+    if resolution.kind in ("project", "project or folder"):
         return True
     # A repository with an index may be just a second folder to check, so the first must be in need of a project.
-    is_repository_with_index = has_project_marks(meaning.path) and holds_any(meaning.path, INDEX)
-    return is_repository_with_index and NO_PROJECT in old.findings and not is_known_folder(finder, meaning.path)
+    is_repository_with_index = has_project_marks(resolution.path) and holds_any(resolution.path, INDEX)
+    return is_repository_with_index and NO_PROJECT in old.findings and not is_known_folder(finder, resolution.path)
 
 
 # ======================================================================================
@@ -5342,7 +5387,7 @@ class Snapshot:
         self.buried = set(map(nfc, buried))
 
 
-class Drift(NamedTuple):
+class BaselineDiff(NamedTuple):
     """What changed in a folder or a listing since the baseline."""
 
     path: str
@@ -5466,9 +5511,9 @@ def snapshots_in(report: Json) -> dict[str, Snapshot]:
     for folder in report["folders"]:
         notes = folder["notes"]
         buried = [name for name, note in notes.items() if note["steps"] is None or note["steps"] > REACH]
-        snapshots[resolved(usable_path(folder["path"]))] = Snapshot("folder", notes, buried)
+        snapshots[real_path_of(usable_path(folder["path"]))] = Snapshot("folder", notes, buried)
     for listing in report.get("listings", []):
-        snapshots[resolved(usable_path(listing["path"]))] = Snapshot("listing", listing["memories"])
+        snapshots[real_path_of(usable_path(listing["path"]))] = Snapshot("listing", listing["memories"])
     return snapshots
 
 
@@ -5487,21 +5532,21 @@ def is_on_disk(folder: str, name: str) -> bool:
     """In either Unicode form."""
     with suppress(ValueError):  # no file can have this name
         paths = [path_of(folder, form) for form in (name, normalize("NFD", name))]
-        return any(may_be(stat.S_IFREG, path) for path in paths)
+        return any(may_have_type(stat.S_IFREG, path) for path in paths)
     return False
 
 
-def drift_of(path: str, old: Snapshot, new: Snapshot) -> Drift:
+def baseline_diff_of(path: str, old: Snapshot, new: Snapshot) -> BaselineDiff:
     if old.kind != new.kind:
         raise ReachError(f"it is the baseline of a {old.kind}, and this is a {new.kind}; give the matching one")
     vanished = sorted(old.names - new.names)
     if new.kind == "folder":
         vanished = [name for name in vanished if not is_on_disk(path, name)]
     recovered = old.buried & (new.names - new.buried)
-    return Drift(path, False, vanished, sorted(new.buried - old.buried), sorted(recovered), in_baseline=True)
+    return BaselineDiff(path, False, vanished, sorted(new.buried - old.buried), sorted(recovered), in_baseline=True)
 
 
-def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator[Drift]:
+def compare_with_baseline(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator[BaselineDiff]:
     """What changed, path by path. Of what this run did not check, only the disk can tell."""
     # If no path matches, the baseline was made somewhere else, and says nothing of what is new here.
     is_from_elsewhere = baseline and baseline.keys().isdisjoint(now)
@@ -5510,15 +5555,15 @@ def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator
             buried = []
             if not is_from_elsewhere:
                 buried = sorted(now[path].buried)
-            yield Drift(path, False, [], buried, [], in_baseline=False)
+            yield BaselineDiff(path, False, [], buried, [], in_baseline=False)
         elif path in now:
-            yield drift_of(path, baseline[path], now[path])
+            yield baseline_diff_of(path, baseline[path], now[path])
         elif os.path.isdir(path) and holds_memory(path):
-            drift = drift_of(path, baseline[path], Snapshot("folder", []))
-            if drift.is_worse:
-                yield drift
+            diff = baseline_diff_of(path, baseline[path], Snapshot("folder", []))
+            if diff.is_worse:
+                yield diff
         elif not os.path.isfile(path):
-            yield Drift(path, True, sorted(baseline[path].names), [], [], in_baseline=True)
+            yield BaselineDiff(path, True, sorted(baseline[path].names), [], [], in_baseline=True)
 
 
 # ======================================================================================
@@ -5527,7 +5572,7 @@ def compare(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator
 
 
 MOST_SUGGESTIONS = 5
-Fate = Literal[Zone, "ambiguous"]
+MentionFate = Literal[Zone, "ambiguous"]
 
 
 class Mention(NamedTuple):
@@ -5536,25 +5581,25 @@ class Mention(NamedTuple):
     file: str
     line: int | None
     names: str
-    fate: Fate  # every line of a note counts as loaded
+    fate: MentionFate  # every line of a note counts as loaded
     loads_even_so: bool = False  # it is past the cut only by the count in bytes
 
 
-class Why(NamedTuple):
+class NoteTrace(NamedTuple):
     note: str
     steps: int | None
     mentions: list[Mention]  # the hops of its route or, if it has none, all that names it even so
 
 
-def first_mentions(folder: Folder, source: str, name: str) -> dict[Fate, Mention]:
+def first_mentions(folder: Folder, source: str, name: str) -> dict[MentionFate, Mention]:
     """The first line of `source` that names a file, for each fate that such a line has."""
     load = folder.load
     if source != INDEX:
-        load = load._replace(parts=[Part("loaded", 1, decode(folder.read(source)))])
-    first: dict[Fate, Mention] = {}
-    for line in load.lines_in(*BODY, *DROPPED):
+        load = load._replace(parts=[IndexPart("loaded", 1, decode(folder.read(source)))])
+    first: dict[MentionFate, Mention] = {}
+    for line in load.lines_in(*BODY_ZONES, *DROPPED_ZONES):
         for candidates in folder.scan(line.text.encode(), source):
-            fate: Fate = line.zone
+            fate: MentionFate = line.zone
             if len(candidates) > 1:
                 fate = "ambiguous"
             if name in candidates:
@@ -5563,7 +5608,7 @@ def first_mentions(folder: Folder, source: str, name: str) -> dict[Fate, Mention
     return first
 
 
-def note_called(folder: Folder, asked: str) -> str:
+def find_asked_note(folder: Folder, asked: str) -> str:
     """The one note that a person means by this name."""
     candidates = folder.catalog.find_file(asked.replace(os.sep, "/"), "") or folder.catalog.find_wikilink(asked, "")
     notes = [name for name in candidates if name in folder.notes]
@@ -5579,14 +5624,14 @@ def nearest_notes(folder: Folder, asked: str) -> list[str]:
     """Those whose names hold this text, the shortest first, or else those that it may be a typo of."""
     from difflib import get_close_matches
 
-    wanted = loose(stem_of(base_name(asked)))
-    notes_by_stem = group_by(lambda name: loose(stem_of(base_name(name))), folder.notes)
+    wanted = loose_form(stem_of(base_name(asked)))
+    notes_by_stem = group_by(lambda name: loose_form(stem_of(base_name(name))), folder.notes)
     stems = sorted((stem for stem in notes_by_stem if wanted in stem), key=len)
     return [name for stem in stems or get_close_matches(wanted, notes_by_stem) for name in notes_by_stem[stem]]
 
 
-def trace_note(folder: Folder, asked: str) -> Why:
-    note = note_called(folder, asked)
+def trace_note(folder: Folder, asked: str) -> NoteTrace:
+    note = find_asked_note(folder, asked)
     routes = walk(folder, folder.load, folder.archive)
     mentions: list[Mention] = []
     if note not in routes:
@@ -5595,13 +5640,13 @@ def trace_note(folder: Folder, asked: str) -> Why:
             sources.append(ARCHIVE)
         for source in sources:
             mentions += first_mentions(folder, source, note).values()
-        return Why(note, None, mentions)
+        return NoteTrace(note, None, mentions)
     name = note
     while name != INDEX:
         source = routes[name].via
         mentions.append(first_mentions(folder, source, name).get("loaded", Mention(source, None, name, "loaded")))
         name = source
-    return Why(note, routes[note].steps, mentions[::-1])
+    return NoteTrace(note, routes[note].steps, mentions[::-1])
 
 
 # ======================================================================================
@@ -5637,7 +5682,7 @@ class Report(NamedTuple):
 
     path: str
     audit: Audit | None = None
-    why: Why | None = None
+    why: NoteTrace | None = None
     listing: Listing | None = None
     prefixes: Sequence[PrefixMatch] = ()
     archived: Archived | None = None
@@ -5656,7 +5701,7 @@ class Run(NamedTuple):
     row_names: dict[str, str]  # and what a row does
     warnings: Sequence[Problem] = ()
     strays: Sequence[Stray] = ()
-    drifts: Sequence[Drift] = ()
+    diffs: Sequence[BaselineDiff] = ()
     handovers: Sequence[Handover] = ()  # for the strays that are no guess, unless every folder was asked for
     pair: Stray | None = None  # if the arguments were OLD_FOLDER PROJECT
     retirement: Retirement | None = None  # if the one folder asked for has no project
@@ -5717,7 +5762,7 @@ class Row(NamedTuple):
     remarks: Sequence[str] = ()  # each gets a line under it
 
 
-def visible(text: str) -> str:
+def escape_unprintable(text: str) -> str:
     """Names and text come from files, so nothing in them may steer the terminal."""
     escapes = {ord(character): ascii(character)[1:-1] for character in set(text) if not character.isprintable()}
     return text.translate(escapes)
@@ -5733,7 +5778,7 @@ def width_of(character: str) -> int:
 
 
 def with_tilde(path: str) -> str:
-    for home in os.path.expanduser("~"), resolved(os.path.expanduser("~")):
+    for home in os.path.expanduser("~"), real_path_of(os.path.expanduser("~")):
         if path == home or path.startswith(home + os.sep):
             return "~" + path.removeprefix(home)
     return path
@@ -5761,7 +5806,7 @@ class Screen:
         return get_terminal_size().columns or 80  # before Python 3.11, it passes on a terminal's 0 for "unknown"
 
     def showable(self, text: str) -> str:
-        return visible(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
+        return escape_unprintable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
     def columns(self, text: str) -> int:
         return sum(map(width_of, self.showable(text)))
@@ -5885,7 +5930,7 @@ def print_rows(out: Screen, rows: Sequence[Row]) -> None:
             out.long_line(name)
             name = ""
         padding = " " * (name_width - out.columns(name) + figure_width - len(row.figure.text))
-        first, *others = wrapped(row.phrases, out.width - indent)
+        first, *others = wrap_phrases(row.phrases, out.width - indent)
         out.phrases(Phrase(name + padding + GAP), row.figure, Phrase(GAP), *first)
         for line in others:
             out.phrases(Phrase(" " * indent), *line)
@@ -5902,7 +5947,7 @@ def print_remark(out: Screen, remark: str) -> None:
     out.line(out.clipped(f"    {remark}"))
 
 
-def wrapped(phrases: Sequence[Phrase], room: int) -> list[list[Phrase]]:
+def wrap_phrases(phrases: Sequence[Phrase], room: int) -> list[list[Phrase]]:
     """Phrases with commas between them, and as many in each line as fit."""
     lines = [[phrases[0]]]
     for phrase in phrases[1:]:
@@ -5940,7 +5985,7 @@ PROGRAM = "memory-reach"
 LIVE_IN_QUOTES = '[%!$`"\u201c-\u201e]|' + CONTROL
 
 
-def quoted(word: str) -> str:
+def shell_quoted(word: str) -> str:
     """A word that the shell will read back as it is, however it has to be shown."""
     from shlex import quote
 
@@ -5968,7 +6013,7 @@ def python_name() -> str:
         return "python"
     if which("py"):
         return "py -3"  # without -3, the launcher may follow our first line to the Store's stub
-    return quoted(sys.executable)
+    return shell_quoted(sys.executable)
 
 
 def python_command(script: str) -> str:
@@ -5995,7 +6040,7 @@ def installed_command() -> str | None:
     if on_path and same_place(os.path.dirname(on_path), directory):
         return PROGRAM
     if sys.platform != "win32" and which(sys.argv[0]):  # PowerShell runs no path that needs quotes
-        return quoted(os.path.abspath(sys.argv[0]))
+        return shell_quoted(os.path.abspath(sys.argv[0]))
     return None
 
 
@@ -6006,8 +6051,8 @@ def our_command(*words: str) -> str:
         return python_command(
             f"import runpy, sys; sys.argv = [{arguments}]; runpy.run_path(sys.argv[0], run_name='__main__')"
         )
-    program = installed_command() or f"{python_name()} {quoted(our_file())}"
-    return " ".join([program, *map(quoted, words)])
+    program = installed_command() or f"{python_name()} {shell_quoted(our_file())}"
+    return " ".join([program, *map(shell_quoted, words)])
 
 
 def command_on(options: Options, *words: str) -> str:
@@ -6033,13 +6078,13 @@ def copy_command(old: str, new: str) -> str:
             "copy_function=lambda old, new: os.path.lexists(new) or not os.path.isfile(old) "
             "or shutil.copystat(old, shutil.copyfile(old, new)))"
         )
-    return f"mkdir -p {quoted(new)} && cp -RLnp {quoted(old)}/* {quoted(new)}"
+    return f"mkdir -p {shell_quoted(new)} && cp -RLnp {shell_quoted(old)}/* {shell_quoted(new)}"
 
 
 def move_command(old: str, new: str) -> str:
     if sys.platform == "win32":
         return python_command(f"import os; os.renames({python_literal(old)}, {python_literal(new)})")
-    return f"mkdir -p {quoted(os.path.dirname(new))} && mv {quoted(old)} {quoted(new)}"
+    return f"mkdir -p {shell_quoted(os.path.dirname(new))} && mv {shell_quoted(old)} {shell_quoted(new)}"
 
 
 def python_literal(path: str) -> str:
@@ -6048,7 +6093,7 @@ def python_literal(path: str) -> str:
     return f"'{escaped}'"
 
 
-def check_until_clean(options: Options, argument: str) -> str:
+def check_until_clean_text(options: Options, argument: str) -> str:
     command = command_on(options, "check", argument, "--strict")
     if "`" in command:  # which would end the code span
         command = f"``` {command} ```"
@@ -6068,7 +6113,7 @@ def quoted_in_prose(path: str) -> str:
 def edit_request(options: Options, folder: str, argument: str) -> str:
     return (
         f"In {quoted_in_prose(folder)}, copy {INDEX} to a new name that starts with a dot and ends in .md. "
-        f"{check_until_clean(options, argument)} "
+        f"{check_until_clean_text(options, argument)} "
         "Keep the standing rules (what to always or never do) in the index, in words, and the entries for feedback "
         "and user notes too. If they do not all fit, keep those that matter most whole, and tell me what you left "
         "out. Move other text into notes word for word, and delete no fact."
@@ -6079,7 +6124,7 @@ def merge_request(options: Options, stray: Stray, argument: str) -> str:
     return (
         f"Bring the notes of {quoted_in_prose(stray.path)} into {quoted_in_prose(stray.destination)}, and change "
         "nothing in the first folder. Copy each file that the second still lacks, unchanged. Merge each file of the "
-        f"same name that differs, {INDEX} included. Delete no fact. {check_until_clean(options, argument)} "
+        f"same name that differs, {INDEX} included. Delete no fact. {check_until_clean_text(options, argument)} "
         "Keep the standing rules (what to always or never do) in the index, in words."
     )
 
@@ -6093,7 +6138,7 @@ BAR_WIDTH = 30
 BESIDE_BAR = 48  # columns for the rest of its row
 COUNTS_CHARACTERS = "Claude Code counts characters (--unit chars)"
 WORD_BY_UNIT: dict[Unit, str] = {"bytes": "byte", "chars": "character"}
-NO_ROUTE_BY_FATE: dict[Fate, str] = {
+NO_ROUTE_BY_FATE: dict[MentionFate, str] = {
     "comment": "in a comment, which does not load",
     "frontmatter": "in frontmatter, which does not load",
     "loaded": "but nothing leads to that file",
@@ -6199,7 +6244,7 @@ def print_buried(out: Screen, audit: Audit) -> None:
     names = []
     for name in audit.buried:
         if name in audit.named_past_cut:
-            name += f" (named in a line that {fate_past_cut(audit.imported_by)})"
+            name += f" (named in a line that {past_cut_wording(audit.imported_by)})"
         names.append(name)
     out.line()
     out.names("buried", names)
@@ -6240,7 +6285,7 @@ def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
         out.prose(group[0].advice, lead="  help: ")
 
 
-def print_why(out: Screen, why: Why, imported_by: str | None) -> None:
+def print_why(out: Screen, why: NoteTrace, imported_by: str | None) -> None:
     out.line()
     for mention in why.mentions:
         text = f"{file_and_line(mention.file, mention.line)} names {mention.names}"
@@ -6254,11 +6299,11 @@ def why_it_is_no_route(mention: Mention, imported_by: str | None) -> str:
     if mention.loads_even_so:
         return f"in a line that loads, but past the {MAX_SIZE:,} bytes that are counted"
     if mention.fate == "past-cut":
-        return f"in a line that {fate_past_cut(imported_by)}"
+        return f"in a line that {past_cut_wording(imported_by)}"
     return NO_ROUTE_BY_FATE[mention.fate]
 
 
-def verdict_on(why: Why) -> tuple[str, Colour]:
+def verdict_on(why: NoteTrace) -> tuple[str, Colour]:
     if why.steps is None and not why.mentions:
         return f"{why.note} is named in no file: buried", "red"
     if why.steps is None:
@@ -6418,20 +6463,20 @@ def totals_text(options: Options, run: Run) -> str:
     return " ".join(sentences)
 
 
-def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
-    for drift in drifts:
-        if not drift.in_baseline:
-            out.prose(f"{drift.path} has no counterpart in the baseline, which matches folders by path")
-        elif drift.gone:
-            out.prose(f"Since the baseline: {drift.path} has vanished")
-        elif drift.is_worse or drift.recovered:
-            out.prose(f"Since the baseline: {drift.path}")
-        out.names("vanished", drift.vanished)
-        out.names("newly buried", drift.newly_buried)
-        out.names("recovered", drift.recovered)
-    if not any(drift.in_baseline for drift in drifts):
+def print_baseline_diffs(out: Screen, diffs: Sequence[BaselineDiff]) -> None:
+    for diff in diffs:
+        if not diff.in_baseline:
+            out.prose(f"{diff.path} has no counterpart in the baseline, which matches folders by path")
+        elif diff.gone:
+            out.prose(f"Since the baseline: {diff.path} has vanished")
+        elif diff.is_worse or diff.recovered:
+            out.prose(f"Since the baseline: {diff.path}")
+        out.names("vanished", diff.vanished)
+        out.names("newly buried", diff.newly_buried)
+        out.names("recovered", diff.recovered)
+    if not any(diff.in_baseline for diff in diffs):
         out.prose("No folder matched the baseline, so nothing was compared; save a new one from here.")
-    elif not any(drift.is_worse for drift in drifts):
+    elif not any(diff.is_worse for diff in diffs):
         out.prose("Since the baseline: nothing vanished and nothing is newly buried.")
 
 
@@ -6442,11 +6487,11 @@ def print_drifts(out: Screen, drifts: Sequence[Drift]) -> None:
 
 USED_ELSEWHERE = "another machine or a container uses the old folder"
 SHARING_ADVICE = (
-    f'If another machine or project uses the old folder, you can share it instead: set "{MOVED}" to it in '
+    f'If another machine or project uses the old folder, you can share it instead: set "{FOLDER_SETTING}" to it in '
     "this project's .claude/settings.local.json, and run `check` in the project."
 )
 
-Step = tuple[str, ...]  # the advice, and then anything to type or paste
+AdviceStep = tuple[str, ...]  # the advice, and then anything to type or paste
 
 
 def guess_text(guess: Stray) -> str:
@@ -6509,13 +6554,13 @@ def print_way_to_keep_sync(out: Screen, handover: Handover, otherwise: str) -> N
         return
     import json
 
-    real = from_disk(resolved(handover.stray.path))
+    real = from_disk(real_path_of(handover.stray.path))
     advice = (
         f"{fact} To keep the sync, share the folder instead. "
         "Merge this into the project's .claude/settings.local.json, and run `check` in the project:"
     )
     out.prose(advice, "yellow")
-    out.line("  " + json.dumps({MOVED: real}, ensure_ascii=out.showable(real) != real))
+    out.line("  " + json.dumps({FOLDER_SETTING: real}, ensure_ascii=out.showable(real) != real))
     out.line()
     out.prose(otherwise)
 
@@ -6545,7 +6590,7 @@ def print_whose_notes(out: Screen, handover: Handover) -> None:
     out.line()
 
 
-def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> Iterator[Step]:
+def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> Iterator[AdviceStep]:
     """All at once, as a person who stopped after the copy would never learn of the merge."""
     check_again = ("Run this check again, to see what is left.",)
     if links := handover.inventory.folder_links:  # the agent might follow them too, so there is no request either
@@ -6602,15 +6647,15 @@ def merge_advice(out: Screen, handover: Handover) -> str:
     )
 
 
-def retire_step(out: Screen, retirement: Retirement, advice: str) -> Step:
-    tie = retirement.tie
-    if tie is None:
+def retire_step(out: Screen, retirement: Retirement, advice: str) -> AdviceStep:
+    reference = retirement.reference
+    if reference is None:
         return advice, move_command(retirement.path, retirement.new_path)
-    shown = tie.path
+    shown = reference.path
     if not out.show:
-        shown = f"something in {os.path.dirname(tie.path)}"
+        shown = f"something in {os.path.dirname(reference.path)}"
     fact = f"{shown} links into it"
-    if tie.is_import:
+    if reference.is_import:
         fact = f"{shown} imports a file in it"
     return (f"Do not retire the old folder yet: {fact}. Point that at a copy, and check again.",)
 
@@ -6671,10 +6716,10 @@ def print_steps_for_several(out: Screen, options: Options, run: Run) -> None:
     others = list(filter(needs_more_than_archive, worst_first))
     if edits:
         fact = counted(len(edits), "index needs", "indexes need") + " an edit"
-        out.step(f"{fact}. To see what {the_worst(edits)} needs:", *commands_for(edits[:1]))
+        out.step(f"{fact}. To see what {it_or_the_worst(edits)} needs:", *commands_for(edits[:1]))
     elif others:
         fact = counted(len(others), "folder has", "folders have") + " other findings"
-        out.step(f"{fact}. To see what {the_worst(others)} needs:", *commands_for(others[:1]))
+        out.step(f"{fact}. To see what {it_or_the_worst(others)} needs:", *commands_for(others[:1]))
 
     handed_over = {handover.stray.path for handover in run.handovers}
     stranded = [audit for audit in worst_first if is_stranded(audit.findings) and audit.path not in handed_over]
@@ -6690,7 +6735,7 @@ def print_steps_for_several(out: Screen, options: Options, run: Run) -> None:
         out.step(f"{fact}. {advice}", *commands_for(orphans[:1]))
 
 
-def the_worst(audits: Sequence[Audit]) -> str:
+def it_or_the_worst(audits: Sequence[Audit]) -> str:
     if len(audits) == 1:
         return "it"
     return "the worst one"
@@ -6724,7 +6769,7 @@ def print_profiles(out: Screen, options: Options, run: Run) -> None:
         if sys.platform == "win32":  # each of its shells sets a variable in its own way
             out.step(f"{fact} To check it, set CLAUDE_CONFIG_DIR to {profile}, and run:", command)
         else:
-            out.step(f"{fact} To check it:", f"CLAUDE_CONFIG_DIR={quoted(profile)} {command}")
+            out.step(f"{fact} To check it:", f"CLAUDE_CONFIG_DIR={shell_quoted(profile)} {command}")
 
 
 def print_each_report(out: Screen, options: Options, run: Run, has_rows: bool) -> None:
@@ -6761,8 +6806,8 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
     if has_rows:
         print_audit_rows(out, run)
     print_verdict(out, options, run)
-    if run.drifts:
-        print_drifts(out, run.drifts)
+    if run.diffs:
+        print_baseline_diffs(out, run.diffs)
 
     print_guesses(out, options, run)
     print_handovers(out, options, run)
@@ -6860,7 +6905,7 @@ def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
     return remarks
 
 
-def fate_of_pushed(archived: Archived, is_done: bool) -> str:
+def pushed_out_wording(archived: Archived, is_done: bool) -> str:
     if archived.imported_by and is_done:
         return "now loads only through the import"
     if archived.imported_by:
@@ -6872,7 +6917,7 @@ def fate_of_pushed(archived: Archived, is_done: bool) -> str:
 
 def remarks_on_index(out: Screen, archived: Archived, is_done: bool) -> Iterator[str]:
     details = archived.details
-    fate = fate_of_pushed(archived, is_done)
+    fate = pushed_out_wording(archived, is_done)
     for number, text in list(details.pushed.items())[: out.show]:
         yield f"{INDEX}:{number} {fate}, to make room: {quote_of(text)}"
     if len(details.pushed) > out.show:
@@ -6897,7 +6942,7 @@ def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
     state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
     out.phrases(Phrase("  "), state, Phrase(f": {action}{shown(outcome.file)}"))
     if outcome.action and os.path.islink(outcome.file):
-        out.prose(f"which is a link to {resolved(outcome.file)}", "yellow", lead="    ")
+        out.prose(f"which is a link to {real_path_of(outcome.file)}", "yellow", lead="    ")
     if outcome.backup:
         out.line(f"    backup: {shown(outcome.backup)}")
 
@@ -7006,9 +7051,9 @@ def print_lines_still_lost(out: Screen, run: Run, finished: Sequence[Archived]) 
     """One sentence for the indexes that are imported too, and one for the others."""
     lost = {archived.path: archived.as_loaded.lines_past_cut for archived in finished if archived.as_loaded}
     too_long = [archived for archived in finished if lost.get(archived.path)]
-    for first, *others in group_by(lambda archived: fate_past_cut(archived.imported_by), too_long).values():
+    for first, *others in group_by(lambda archived: past_cut_wording(archived.imported_by), too_long).values():
         number = sum(lost[archived.path] for archived in (first, *others))
-        lines = f"{counted(number, 'index line')} that {fate_past_cut(first.imported_by, number)}"
+        lines = f"{counted(number, 'index line')} that {past_cut_wording(first.imported_by, number)}"
         if len(run.reports) == 1:
             out.prose(f"That leaves {lines}; `check` says more.", "red")
         elif others:
@@ -7147,7 +7192,7 @@ def reports_json(reports: Iterable[Report]) -> Json:
 def run_json(run: Run) -> Json:
     errors = [error._asdict() for error in run.unread + run.errors]
     whole: Json = {"schema": SCHEMA, "errors": errors, **reports_json(run.reports)}
-    for key, records in ("warnings", all_warnings(run)), ("baseline", run.drifts):
+    for key, records in ("warnings", all_warnings(run)), ("baseline", run.diffs):
         if records:
             whole[key] = [record._asdict() for record in records]
     if run.strays:
@@ -7164,7 +7209,7 @@ MOST_STRAYS = 3  # that a hook tells of
 MAX_NEWS = 2000  # characters; from 10,000, the client shows a reference to a file instead
 
 
-class News(NamedTuple):
+class HookNews(NamedTuple):
     """What a hook has to say. It quotes nothing of the user's but an index line that has just stopped loading."""
 
     for_person: str
@@ -7173,22 +7218,22 @@ class News(NamedTuple):
     in_short: str = ""  # for the person, if room is short: only its urgent part
 
 
-def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[News]:
+def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[HookNews]:
     if was_changed(archived) and archived.listed:
         fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"{archived.beyond_before:,} buried before, {archived.beyond_after:,} now"
-        yield News(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
+        yield HookNews(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
 
     if did_change(archived, ARCHIVE) and archived.details.removed:
-        yield News(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
+        yield HookNews(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
     if did_change(archived, INDEX) and archived.details.pushed and options.show:
         lines = ", ".join(f'"{quote_of(line)}"' for line in archived.details.pushed.values())
-        fate = fate_of_pushed(archived, is_done=True)
+        fate = pushed_out_wording(archived, is_done=True)
         fact = f"To make room in {INDEX} for the link to the archive, this {fate}: {lines}."
         for_agent = ""
         if run.own_folder and same_place(archived.path, run.own_folder):  # another project's rule would mislead it
             for_agent = fact
-        yield News(fact, for_agent, is_urgent=True)
+        yield HookNews(fact, for_agent, is_urgent=True)
 
 
 def is_left_buried(report: Report) -> bool:
@@ -7201,76 +7246,76 @@ def findings_to_tell(report: Report) -> list[Finding]:
     return [finding for finding in report.findings if finding.code not in ("past-cut", "no-project")]
 
 
-def news_of_state(report: Report) -> Iterator[News]:
+def news_of_state(report: Report) -> Iterator[HookNews]:
     reach = report.reach
     if is_left_buried(report):
         fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two links away from the index."
-        yield News(fact, f"{fact} Search that folder when the index has nothing on a topic.")
+        yield HookNews(fact, f"{fact} Search that folder when the index has nothing on a topic.")
     if reach.lines_past_cut:
         fact = lost_lines_text(reach.lines_past_cut, report.imported_by)
         if reach.lines_naming_no_note:
             fact += f", {reach.lines_naming_no_note:,} with no link to a note"
-        yield News(f"{fact}.", f"{fact}. Search that file when its loaded part has nothing on a topic.")
+        yield HookNews(f"{fact}.", f"{fact}. Search that file when its loaded part has nothing on a topic.")
     for group in finding_groups(findings_to_tell(report)):
-        yield News(f"{heading_of(group)}.")
+        yield HookNews(f"{heading_of(group)}.")
 
 
-def news_of_folder(options: Options, run: Run, report: Report, with_buried: list[str]) -> list[News]:
+def news_of_folder(options: Options, run: Run, report: Report, with_buried: list[str]) -> list[HookNews]:
     """One line for all its news. A command ends its line, so a second one starts another."""
-    facts: list[News] = []
+    facts: list[HookNews] = []
     if report.archived:
         facts += news_of_repair(options, run, report.archived)
     if report.error:
-        facts.append(News(f"{report.error}."))
+        facts.append(HookNews(f"{report.error}."))
     facts += news_of_state(report)
     if not facts:
         return []
 
     commands = []
     if report.reach.lines_past_cut or findings_to_tell(report):
-        commands.append(News(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}"))
+        commands.append(HookNews(f"To see what to do: {command_on(options, 'check', run.arguments[report.path])}"))
     if with_buried and report.path == with_buried[0]:  # one command serves them all
-        commands.append(News(f"To preview a fix for buried notes: {archive_command(options, run, with_buried)}"))
-    return [in_one_line(report, facts + commands[:1]), *commands[1:]]
+        commands.append(HookNews(f"To preview a fix for buried notes: {archive_command(options, run, with_buried)}"))
+    return [join_news(report, facts + commands[:1]), *commands[1:]]
 
 
-def in_one_line(report: Report, items: Sequence[News]) -> News:
+def join_news(report: Report, items: Sequence[HookNews]) -> HookNews:
     for_person = problem_text(Problem(report.path, " ".join(item.for_person for item in items)))
     for_agent = ""
     told = [item.for_agent for item in items if item.for_agent]
     if told and not is_stranded(report.findings):  # the person may have switched it off
         for_agent = problem_text(Problem(report.path, " ".join(told)))
     if urgent := [item.for_person for item in items if item.is_urgent]:
-        return News(for_person, for_agent, True, problem_text(Problem(report.path, " ".join(urgent))))
-    return News(for_person, for_agent)
+        return HookNews(for_person, for_agent, True, problem_text(Problem(report.path, " ".join(urgent))))
+    return HookNews(for_person, for_agent)
 
 
-def news_of_strays(options: Options, run: Run) -> Iterator[News]:
+def news_of_strays(options: Options, run: Run) -> Iterator[HookNews]:
     """For the person alone, who must judge them. One that has a report of its own is told of there."""
     strays = [stray for stray in run.strays if stray.guessed_from or not run.has_report_on(stray.path)]
     for stray in strays[:MOST_STRAYS]:
         fact = f"Nothing loads the notes in {stray.path}."
         if stray.guessed_from:
             fact = f"This project may have left a folder behind: {stray.path} ({guess_text(stray)})."
-        yield News(f"{fact} To see how to bring the notes over: {pairing_command(options, stray)}", is_urgent=True)
+        yield HookNews(f"{fact} To see how to bring the notes over: {pairing_command(options, stray)}", is_urgent=True)
 
 
-def all_news(options: Options, run: Run) -> list[News]:
-    news: list[News] = []
+def all_news(options: Options, run: Run) -> list[HookNews]:
+    news: list[HookNews] = []
     with_buried = [report.path for report in run.reports if is_left_buried(report)]
     for report in run.reports:
         news += news_of_folder(options, run, report, with_buried)
     news += news_of_strays(options, run)
     if orphans := [report for report in run.reports if has_code(report.findings, "no-project")]:
         folders = counted(len(orphans), "folder has", "folders have")
-        news.append(News(f"{folders} no project on this machine; `check --all` says more."))
+        news.append(HookNews(f"{folders} no project on this machine; `check --all` says more."))
     if run.unread:
-        news.append(News(f"{counted(len(run.unread), 'note')} could not be read; `check` names them."))
-    news += [News(problem_text(warning)) for warning in run.warnings]
+        news.append(HookNews(f"{counted(len(run.unread), 'note')} could not be read; `check` names them."))
+    news += [HookNews(problem_text(warning)) for warning in run.warnings]
     return sorted(news, key=lambda item: not item.is_urgent)
 
 
-def within_limit(lines: Sequence[str], rest: str) -> str:
+def fit_to_hook_limit(lines: Sequence[str], rest: str) -> str:
     """The first lines, and a count of the others, which `rest` has a place for."""
     shown = list(lines[:1])
     room = MAX_NEWS - len(rest.format(len(lines)))
@@ -7282,14 +7327,14 @@ def within_limit(lines: Sequence[str], rest: str) -> str:
     return "\n".join(shown)
 
 
-def message_for_person(news: Sequence[News]) -> str:
+def message_for_person(news: Sequence[HookNews]) -> str:
     """The urgent lines lose their other news only if they would not all fit with it."""
     rest = PROGRAM + ": ... and {:,} more; see `check --all`."
-    lines = [f"{PROGRAM}: {visible(item.for_person)}" for item in news]
+    lines = [f"{PROGRAM}: {escape_unprintable(item.for_person)}" for item in news]
     urgent = [line for line, item in zip(lines, news) if item.is_urgent]
     if len("\n".join([*urgent, rest.format(len(news))])) > MAX_NEWS:
-        lines = [f"{PROGRAM}: {visible(item.in_short or item.for_person)}" for item in news]
-    return within_limit(lines, rest)
+        lines = [f"{PROGRAM}: {escape_unprintable(item.in_short or item.for_person)}" for item in news]
+    return fit_to_hook_limit(lines, rest)
 
 
 def hook_json(options: Options, run: Run) -> Json:
@@ -7298,8 +7343,8 @@ def hook_json(options: Options, run: Run) -> Json:
     whole: Json = {}
     if news:
         whole["systemMessage"] = message_for_person(news)
-    if for_agent := [visible(item.for_agent) for item in news if item.for_agent]:
-        context = within_limit(for_agent, "... and {:,} more.")
+    if for_agent := [escape_unprintable(item.for_agent) for item in news if item.for_agent]:
+        context = fit_to_hook_limit(for_agent, "... and {:,} more.")
         whole["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}
     return whole
 
@@ -7401,13 +7446,13 @@ def parse_options(argv: Sequence[str]) -> Options:
     if values["show"] is None:
         del values["show"]
     options = Options(**values, is_show_given="show" in values)
-    require_sense(parser, options)
+    require_sensible_options(parser, options)
     for argument in filterfalse(os.path.lexists, options.folders):
         refuse_row_name(argument)
     return options
 
 
-def require_sense(parser: Parser, options: Options) -> None:
+def require_sensible_options(parser: Parser, options: Options) -> None:
     if options.show < 0:
         parser.error(f"--show takes 0 or more, not {options.show}")
     for flag, others in CLASHING_FLAGS.items():
@@ -7461,7 +7506,7 @@ def hook_directory() -> str | None:
     return working_directory()
 
 
-def attempt(job: Callable[[Place, Options], Report], place: Place, options: Options) -> Report:
+def run_job(job: Callable[[Place, Options], Report], place: Place, options: Options) -> Report:
     """A failure becomes the report, so that one bad folder never stops the others."""
     try:
         return job(place, options)
@@ -7472,7 +7517,7 @@ def attempt(job: Callable[[Place, Options], Report], place: Place, options: Opti
 def failure_report(path: str, failure: BaseException) -> Report:
     if isinstance(failure, ReachError):
         return Report(path, archived=failure.archived, unread=failure.unread, error=str(failure))
-    return Report(path, error=explain(failure))
+    return Report(path, error=error_text(failure))
 
 
 def check_report(place: Place, options: Options) -> Report:
@@ -7512,10 +7557,10 @@ def repair_report(place: Place, options: Options) -> Report:
     """What a hook's `archive` did, and how the folder then stands."""
     if is_stranded(place.findings):  # the person may have switched memory off, so the folder is left alone
         return state_report(place, options)
-    repair = attempt(archive_report, place, options)
+    repair = run_job(archive_report, place, options)
     if options.apply and repair.archived and repair.archived.as_loaded:
         return repair._replace(reach=repair.archived.as_loaded)
-    state = attempt(state_report, place, options)
+    state = run_job(state_report, place, options)
     if NOT_TEXT in state.findings:  # the refusal would only say the same again
         return state
     return state._replace(archived=repair.archived, error=repair.error or state.error)
@@ -7526,7 +7571,7 @@ def report_on_each(job: Callable[[Place, Options], Report], places: Sequence[Pla
     with progress_line(len(places)) as show_progress:
         for number, place in enumerate(places, 1):
             show_progress(number)
-            reports.append(attempt(job, place, options))
+            reports.append(run_job(job, place, options))
     return reports
 
 
@@ -7560,7 +7605,7 @@ def progress_line(total: int) -> Iterator[Callable[[int], None]]:
 # ======================================================================================
 
 
-class Scope(NamedTuple):
+class RunScope(NamedTuple):
     """What a command line asks about."""
 
     places: list[Place]
@@ -7572,44 +7617,46 @@ class Scope(NamedTuple):
     subagents: Sequence[str] = ()  # the folders in an agent-memory directory that was given
 
 
-def scope_of(finder: Finder, options: Options, includes_here: bool) -> Scope:
+def scope_of(finder: Finder, options: Options, includes_here: bool) -> RunScope:
     """Each argument is resolved here, and only here."""
-    meanings = []
+    resolutions = []
     failures = []
     for argument in options.folders:
         try:
-            meanings.append(meaning_of(finder, absolute(argument)))
+            resolutions.append(resolve_argument(finder, absolute(argument)))
         except FAILURES as failure:
             failures.append(failure_report(argument, failure))
 
     possible_pair = None
     if options.command == "check" and len(options.folders) == 2 and not options.all and not failures:
-        if pair := pair_of(finder, *meanings):
+        if pair := pair_of(finder, *resolutions):
             return scope_of_pair(finder, pair)
-        possible_pair = pair_of_projects(finder, *meanings)
+        possible_pair = pair_of_projects(finder, *resolutions)
 
     if includes_here:
-        meanings.append(meaning_of_here(finder))
-    places = [meaning.place for meaning in meanings if meaning.place]
+        resolutions.append(resolve_start_directory(finder))
+    places = [resolution.place for resolution in resolutions if resolution.place]
     if options.all:
         places += all_places(finder)
-    elif len(meanings) == 1 and (place := sole_place(finder, meanings[0])):
+    elif len(resolutions) == 1 and (place := place_of_sole_argument(finder, resolutions[0])):
         places = [place]
-    refused = [meaning for meaning in meanings if meaning.refusal]
-    failures += [Report(meaning.path, error=meaning.refusal) for meaning in refused if meaning.kind != "project"]
-    return Scope(
-        places=distinct(places),
-        projects=[meaning.path for meaning in meanings if meaning.kind == "project"],
+    refused = [resolution for resolution in resolutions if resolution.refusal]
+    failures += [
+        Report(resolution.path, error=resolution.refusal) for resolution in refused if resolution.kind != "project"
+    ]
+    return RunScope(
+        places=without_repeats(places),
+        projects=[resolution.path for resolution in resolutions if resolution.kind == "project"],
         failures=failures,
         without_memory=[
-            Report(meaning.path, error=meaning.refusal) for meaning in refused if meaning.kind == "project"
+            Report(resolution.path, error=resolution.refusal) for resolution in refused if resolution.kind == "project"
         ],
         possible_pair=possible_pair,
-        subagents=[folder for meaning in meanings for folder in meaning.subagents],
+        subagents=[folder for resolution in resolutions for folder in resolution.subagents],
     )
 
 
-def distinct(places: Iterable[Place]) -> list[Place]:
+def without_repeats(places: Iterable[Place]) -> list[Place]:
     """Each real folder once, as it was first given, unless only a later project shows that it is memory."""
     kept = []
     for mentions in group_by(lambda place: identity(place.path), places).values():
@@ -7617,14 +7664,14 @@ def distinct(places: Iterable[Place]) -> list[Place]:
     return kept
 
 
-def scope_of_pair(finder: Finder, pair: Stray) -> Scope:
+def scope_of_pair(finder: Finder, pair: Stray) -> RunScope:
     """Neither folder needs an index, and the project's need not exist."""
     both = [finder.place_of(pair.path), finder.place_of(pair.destination, pair.project)]
     places = [place._replace(needs_index=False) for place in both if holds_memory(place.path)]
-    return Scope(places, projects=[], failures=[], without_memory=[], pair=pair)
+    return RunScope(places, projects=[], failures=[], without_memory=[], pair=pair)
 
 
-def find_strays(finder: Finder, scope: Scope, search: Callable[[Finder, str], list[Stray]]) -> list[Stray]:
+def find_strays(finder: Finder, scope: RunScope, search: Callable[[Finder, str], list[Stray]]) -> list[Stray]:
     """The stranded folders in the scope and the strays of its projects, the surest and then the newest first."""
     if scope.pair:
         return [scope.pair]
@@ -7638,7 +7685,7 @@ def find_strays(finder: Finder, scope: Scope, search: Callable[[Finder, str], li
     return sorted(strays.values(), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
 
-def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Problem]:
+def find_warnings(finder: Finder, scope: RunScope, options: Options) -> list[Problem]:
     warnings: list[Problem] = []
     projects = scope.projects
     if options.all or not projects:
@@ -7650,7 +7697,7 @@ def find_warnings(finder: Finder, scope: Scope, options: Options) -> list[Proble
     return list(dict.fromkeys(warnings))
 
 
-def starts_concerned(finder: Finder, scope: Scope, options: Options) -> Iterator[str]:
+def starts_concerned(finder: Finder, scope: RunScope, options: Options) -> Iterator[str]:
     """The directories whose settings bear on this run. Those of others are read too, but not warned of."""
     yield OUTSIDE_PROJECTS
     projects = list(scope.projects)
@@ -7668,7 +7715,7 @@ def starts_concerned(finder: Finder, scope: Scope, options: Options) -> Iterator
         yield from finder.possible_starts(project)
 
 
-def find_arguments(finder: Finder, scope: Scope, places: Iterable[Place]) -> dict[str, str]:
+def find_arguments(finder: Finder, scope: RunScope, places: Iterable[Place]) -> dict[str, str]:
     start = next(iter(scope.projects), None)
     return {place.path: argument_for(finder, place, start) for place in places}
 
@@ -7682,7 +7729,7 @@ def find_row_names(finder: Finder, arguments: dict[str, str]) -> dict[str, str]:
     return names
 
 
-def find_unchecked(finder: Finder, scope: Scope, options: Options) -> list[Place]:
+def find_unchecked(finder: Finder, scope: RunScope, options: Options) -> list[Place]:
     """The imported indexes that a run does not cover: those of its projects or, under --all, of every known one."""
     projects = scope.projects
     if options.all:
@@ -7693,16 +7740,16 @@ def find_unchecked(finder: Finder, scope: Scope, options: Options) -> list[Place
     return [finder.place_of(folder) for key, folder in folders.items() if key not in checked]
 
 
-def find_subagents(finder: Finder, scope: Scope, told_of: Iterable[Place]) -> list[Place]:
+def find_subagents(finder: Finder, scope: RunScope, told_of: Iterable[Place]) -> list[Place]:
     """Return the subagents' folders of a run's projects and arguments, less those that it tells of already."""
     folders = list(scope.subagents)
     for project in scope.projects:
         folders += subagent_folders(finder, project)
     known = {identity(place.path) for place in told_of}
-    return distinct(finder.place_of(folder) for folder in folders if identity(folder) not in known)
+    return without_repeats(finder.place_of(folder) for folder in folders if identity(folder) not in known)
 
 
-class Steps(NamedTuple):
+class StraySteps(NamedTuple):
     """What is to be done about the folders that nothing uses."""
 
     handovers: Sequence[Handover] = ()
@@ -7710,37 +7757,39 @@ class Steps(NamedTuple):
     failures: Sequence[Report] = ()
 
 
-def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray]) -> Steps:
+def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray]) -> StraySteps:
     """How far each sure stray has been copied or, for one folder without a project, how to retire it."""
     audits = [report.audit for report in reports if report.audit]
     may_retire = not any(report.error for report in reports)  # a failed argument may be the mistyped new directory
     is_one_orphan = len(audits) == 1 and NO_PROJECT in audits[0].findings and not strays
     if may_retire and is_one_orphan and (default := default_path_of(finder, audits[0].path)):
-        return Steps(retirement=retirement_of(default, ties_on_machine(finder, ())))
+        return StraySteps(retirement=retirement_of(default, references_on_machine(finder, ())))
     sure = [stray for stray in strays if not stray.guessed_from and not dangling_link(stray.path)]
     if not sure:
-        return Steps()
+        return StraySteps()
 
-    ties = ties_on_machine(finder, sure)
+    references = references_on_machine(finder, sure)
     handovers = []
     failures = []
     for stray in sure:
         try:
-            handovers.append(handover_of(finder, stray, ties))
+            handovers.append(handover_of(finder, stray, references))
         except FAILURES as failure:
             failures.append(failure_report(stray.path, failure))
     if not may_retire:
         handovers = [handover._replace(retirement=None) for handover in handovers]
-    return Steps(handovers, failures=failures)
+    return StraySteps(handovers, failures=failures)
 
 
-def find_drifts(options: Options, reports: Sequence[Report], baseline: dict[str, Snapshot]) -> list[Drift]:
+def find_baseline_diffs(
+    options: Options, reports: Sequence[Report], baseline: dict[str, Snapshot]
+) -> list[BaselineDiff]:
     now = snapshots_in(reports_json(reports))
     is_one_against_one = len(baseline) == 1 and len(now) == 1
     has_errors = any(report.error for report in reports)
     if is_one_against_one and not options.all and not has_errors:  # a copy, a move, or a later listing
         baseline = dict(zip(now, baseline.values()))
-    return list(compare(baseline, now))
+    return list(compare_with_baseline(baseline, now))
 
 
 def gather_for_hook(options: Options) -> Run:
@@ -7754,8 +7803,8 @@ def gather_for_hook(options: Options) -> Run:
         job = repair_report
     reports = report_on_each(job, places, options)
     own_folder = None
-    if finder.here and not finder.used_from(finder.here).obstacle:
-        own_folder = finder.used_from(finder.here).path
+    if finder.start_directory and not finder.used_from(finder.start_directory).obstacle:
+        own_folder = finder.used_from(finder.start_directory).path
     return Run(
         reports=scope.failures + reports,
         arguments=arguments,
@@ -7791,7 +7840,7 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
     strays: list[Stray] = []
     unchecked: list[Place] = []
     subagents: list[Place] = []
-    steps = Steps()
+    steps = StraySteps()
     if options.command == "check":
         strays = find_strays(finder, scope, strays_of)
         unchecked = find_unchecked(finder, scope, options)
@@ -7809,10 +7858,10 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
         advice = "give a folder or, if Claude Code keeps its files elsewhere, set CLAUDE_CONFIG_DIR"
         reports.append(Report("", error=f"no memory folder was found under {finder.projects}; {advice}"))
 
-    drifts: list[Drift] = []
+    diffs: list[BaselineDiff] = []
     if baseline is not None:
         try:
-            drifts = find_drifts(options, reports, baseline)
+            diffs = find_baseline_diffs(options, reports, baseline)
         except FAILURES as failure:
             reports.append(failure_report(str(options.baseline), failure))
 
@@ -7824,7 +7873,7 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
         row_names=find_row_names(finder, arguments),
         warnings=find_warnings(finder, scope, options),
         strays=strays,
-        drifts=drifts,
+        diffs=diffs,
         handovers=steps.handovers,
         pair=scope.pair,
         retirement=steps.retirement,
@@ -7841,7 +7890,7 @@ def failed_run(path: str, failure: BaseException) -> Run:
     return Run([failure_report(path, failure)], arguments={}, row_names={})
 
 
-def guarded(gather: Callable[[Options], Run], options: Options) -> Run:
+def gather_or_report_failure(gather: Callable[[Options], Run], options: Options) -> Run:
     """A failure that is no single folder's ends the run, and is reported like any other."""
     try:
         return gather(options)
@@ -7858,7 +7907,7 @@ def exit_code(options: Options, run: Run) -> int:
     if run.errors or run.unread:
         return 2
     if options.baseline:
-        has_failed = any(drift.is_worse for drift in run.drifts)
+        has_failed = any(diff.is_worse for diff in run.diffs)
     else:
         has_failed = any(audit.buried for audit in run.audits)
     has_findings = any(audit.findings for audit in run.audits)
@@ -7886,7 +7935,7 @@ def print_report(options: Options, run: Run) -> None:
     out.stream.flush()
 
 
-def abandon(stream: TextIO) -> None:
+def close_broken_stream(stream: TextIO) -> None:
     """Close a stream that cannot be written, or Python would try again on exit and change the exit code."""
     with suppress(OSError):
         stream.close()
@@ -7900,7 +7949,7 @@ def print_to_stderr(lines: Iterable[str]) -> None:
         for line in lines:
             Screen(sys.stderr).prose(f"{PROGRAM}: {line}")
     except OSError:
-        abandon(sys.stderr)
+        close_broken_stream(sys.stderr)
 
 
 def problem_lines(options: Options, run: Run) -> list[str]:
@@ -7914,16 +7963,16 @@ def problem_lines(options: Options, run: Run) -> list[str]:
     return lines
 
 
-def tell_hook(options: Options, run: Run) -> None:
+def print_for_hook(options: Options, run: Run) -> None:
     out = Screen(sys.stdout)
     try:
         print_json(out, hook_json(options, run))
         out.stream.flush()
     except OSError:
-        abandon(sys.stdout)
+        close_broken_stream(sys.stdout)
 
 
-def tell_person(options: Options, run: Run) -> int:
+def print_for_person(options: Options, run: Run) -> int:
     """Print the report and the problems, and return the exit code."""
     code = exit_code(options, run)
     problems = problem_lines(options, run)
@@ -7933,7 +7982,7 @@ def tell_person(options: Options, run: Run) -> int:
     try:
         print_report(options, run)
     except OSError as failure:
-        abandon(sys.stdout)
+        close_broken_stream(sys.stdout)
         code = 2
         if failure.errno not in (errno.EPIPE, errno.EINVAL):  # a closed pipe, which is EINVAL on Windows
             problems.append(f"the report could not be printed: {cause_of(failure)}")
@@ -7945,11 +7994,11 @@ def run_command(argv: Sequence[str]) -> int:
     try:
         options = parse_options(argv)
     except ReachError as misuse:
-        return tell_person(Options(json="--json" in argv), failed_run("", misuse))
+        return print_for_person(Options(json="--json" in argv), failed_run("", misuse))
     if options.hook:
-        tell_hook(options, guarded(gather_for_hook, options))
+        print_for_hook(options, gather_or_report_failure(gather_for_hook, options))
         return 0  # the client ignores the output of a hook that fails
-    return tell_person(options, guarded(gather_for_person, options))
+    return print_for_person(options, gather_or_report_failure(gather_for_person, options))
 
 
 def use_utf8_on_windows() -> None:
