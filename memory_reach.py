@@ -5,8 +5,18 @@
     memory_reach.py archive FOLDER           preview the fix
     memory_reach.py archive FOLDER --apply   carry it out (add --undo to take it back)
 
-Claude Code, "the client" below, loads only the top of a folder's index, MEMORY.md. A note named there
-is at step 1, a note named by that one at step 2. A note further away, or with no route, is buried.
+Claude Code, "the client" below, loads only the top of a folder's index, MEMORY.md. A note that this top part
+names is at step 1, and a note that a step-1 file names is at step 2. Any other note is buried. The fix is the
+archive, a file that lists such notes, and the pointer ("our line"), one index line that links to the archive.
+
+Terms that the code uses everywhere:
+    cut        where the client stops loading an index: after 200 lines, or at a size of 25,000
+    place      a memory folder, with what the machine says about it: whose it is, and what loads it
+    loader     what loads an index: a project's conversation, a subagent, or only an import in a CLAUDE.md
+    slug       a project's path with dashes for all but letters and digits, which names its folder under projects/
+    stranded   said of a folder that nothing loads: it has no index, memory is off, or another folder is used
+    stray      a folder that a project has left behind, or may have, and whose notes belong in its present folder
+    orphan     a folder under projects/ whose project is not on this machine; it may be guessed to be a stray
 
 What it reads:
   - In a memory folder: the index, the archive, every note, their dates, and our own backups.
@@ -38,18 +48,60 @@ What it changes, and only under `archive --apply`:
     hard links, mode or owner a rename would lose.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
+A clone or a zip file can bring symlinks to any file. So in a folder that is not plainly the user's own (see
+`is_users_own`), a note that is a symlink is never quoted, and an index that is a symlink is changed only by undo
+or with --force.
+
 No other file is written. Commands that it prints, such as `cp`, are for you to run: nothing here starts
 a process or opens a socket.
 
-The file goes from the job to the details:
+The sections follow, each under a banner with exactly this title. Only the four called "Writing" change the
+disk, and only `archive` calls them.
 
-    the job       check, archive, the cut, the walk and the plan      a newcomer can stop here
-    writing       all that changes the disk                           a wary reader can stop here
-    the details   errors, reading a folder, pointers, the archive's text, findings
-                  the client's ways: comments, slugs, settings, imports, how a folder loads
-                  memory that a project left behind, and what a path means
-                  baselines, listings, --why
-    printing      reports, command line
+    Limits and fixed names
+    Public types
+    The job: check, archive, the cut, the walk and the plan
+    Writing, part 1: the lock, the refusals and the one writer
+    Writing, part 2: one file at a time
+    Writing, part 3: backups
+    Writing, part 4: all that differs between platforms
+    Errors, retries and counting
+    Reading a folder
+    A note's frontmatter (pure): read line by line, since many real notes are not valid YAML
+    Pointers: which files a text names
+    The archive's text, part 1: what we write
+    The archive's text, part 2: whose each line is
+    The pointer line, and the preview of a plan
+    Findings, part 1: their wording
+    Findings, part 2: the index's links
+    Findings, part 3: the cut and the files
+    The client's ways, part 1 (pure): how it reads an index and what it drops, as measured
+    The client's ways, part 2: projects and their slugs
+    The client's ways, part 3: settings
+    The client's ways, part 4: an index that CLAUDE.md imports
+    The client's ways, part 5: which folder a conversation uses
+    The client's ways, part 6: how a folder loads
+    The client's ways, part 7: every folder on the machine
+    Memory that a project left behind, part 1: which folders those are
+    Memory that a project left behind, part 2: what one folder has and another lacks
+    Memory that a project left behind, part 3: the steps that are still open
+    What a person means by a path
+    Baselines and listings
+    Why a note is where it is
+    Reports, part 1: what was asked, and what came of it
+    Reports, part 2: the screen, and rows that fit it
+    Reports, part 3: commands and requests to paste
+    Reports, part 4: `check` on one folder
+    Reports, part 5: `check` on several folders
+    Reports, part 6: memory that a project left behind
+    Reports, part 7: the whole of `check`, and what to type next
+    Reports, part 8: `archive`
+    Reports, part 9: JSON
+    Reports, part 10: hooks
+    Command line, part 1: the arguments
+    Command line, part 2: the job for each folder
+    Command line, part 3: what a run is about, and all that it gathers
+    Command line, part 4: output, exit codes and `main`
 """
 
 from __future__ import annotations
@@ -115,13 +167,13 @@ ONE_READ = 60_000  # bytes; an estimate of the 25,000 tokens that one Read call 
 
 MAX_NOTES = 200_000
 MAX_DEPTH = 32
-MAX_SCAN = 16 * MIB  # of one note
-MAX_FILE = 256 * MIB  # of a file that is read whole: index, archive, listing, baseline
+MAX_SCAN = 16 * MIB  # bytes of one note that are scanned for names
+MAX_FILE = 256 * MIB  # bytes of a file that is read whole: index, archive, listing, baseline
 MAX_PATH = 4096  # longer text cannot be a path
-MAX_NAME = 1000  # nor is longer text a note's name in another Unicode form
+MAX_NAME = 1000  # longer text is no note's name, so it is not normalised
 MAX_FRONTMATTER = 64 * 1024
 MAX_DESCRIPTION = 140
-KEEP_BACKUPS = 10  # for each file, besides its first
+KEEP_BACKUPS = 10  # routine backups kept of each file, besides its first
 
 LOCK_WAIT = 10.0  # seconds to wait for another run of this tool
 BUSY_WAIT = 1.0  # seconds to wait for another program to close a file
@@ -148,7 +200,8 @@ T = TypeVar("T")
 Json = dict[str, Any]
 Unit = Literal["bytes", "chars"]
 OTHER_UNIT: dict[Unit, Unit] = {"bytes": "chars", "chars": "bytes"}
-Loader = Literal["project", "subagent", "import"]  # as whose memory an index loads, or else only through a CLAUDE.md
+# What loads an index: a project's conversation, a subagent, or only an import in CLAUDE.md.
+Loader = Literal["project", "subagent", "import"]
 Action = Literal["create", "update", "remove"]
 State = Literal["planned", "unchanged", "confirmed", "failed"]
 Code = Literal[
@@ -176,7 +229,7 @@ class Problem(NamedTuple):
 
 
 class Spot(NamedTuple):
-    """A line that a finding is about, or else its whole file, and what there is to say of it."""
+    """One location that a finding points to: a line, or the whole file if `line` is None, and a remark on it."""
 
     line: int | None
     text: str
@@ -196,16 +249,16 @@ class Finding(NamedTuple):
 
 
 class Place(NamedTuple):
-    """A memory folder, and what is known of it from the outside."""
+    """A memory folder, with what the machine says about it: whose it is, and what loads it."""
 
     path: str
     project: str | None = None  # the directory whose memory this is
     findings: tuple[Finding, ...] = ()  # why the client, or the one project asked about, does not load it
     discovered: bool = False  # a search or a hook came upon it, and no person picked it for this run
-    imported_by: str | None = None  # the CLAUDE.md, or a file that this leads to, which imports its index
-    loader: Loader | None = None  # if None, `check` and `archive` work this out, and the findings and the import
-    subagent: str | None = None  # the name of the one whose folder this is
-    needs_index: bool = True  # so that to have none is an error, and not a finding
+    imported_by: str | None = None  # the file that imports its index: a CLAUDE.md, or a file imported from there
+    loader: Loader | None = None  # if None, `check` and `archive` work out the loader, findings and import
+    subagent: str | None = None  # the subagent's name, if this is a subagent's folder
+    needs_index: bool = True  # a missing index is an error; if False, it is only a finding
 
     def __fspath__(self) -> str:
         return self.path
@@ -219,18 +272,18 @@ class Route(NamedTuple):
 
 
 class Counts(NamedTuple):
-    """The four groups from `in_index` to `beyond` add up to `notes`."""
+    """How many notes are at each distance. The four groups from `in_index` to `beyond` add up to `notes`."""
 
     notes: int
     in_index: int
     via_file: int
     in_archive: int  # only the archive brings these to step 2
-    beyond: int  # buried
-    no_route: int  # part of `beyond`
+    beyond: int  # the buried notes
+    no_route: int  # the buried notes that no chain of links reaches
 
 
 class IndexSize(NamedTuple):
-    """An index less what the client drops and trims, but before the cut."""
+    """The size of an index after the client has dropped comments and frontmatter, but before the cut."""
 
     lines: int
     bytes: int
@@ -244,11 +297,11 @@ class IndexSize(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """What is out of reach in a folder, in short."""
+    """How many notes are buried in a folder, and how many index lines are past the cut."""
 
     beyond: int
     lines_past_cut: int
-    lines_naming_no_note: int  # of those past the cut; no archive brings them back
+    lines_naming_no_note: int  # lines past the cut that name no note; no archive brings them back
 
 
 class Audit(NamedTuple):
@@ -263,11 +316,11 @@ class Audit(NamedTuple):
     buried: list[str]
     named_past_cut: frozenset[str]  # the buried notes that the index names in lines that do not load
     findings: list[Finding]
-    other_unit: Reach | None  # by the other unit of size, if that cuts elsewhere
+    other_unit: Reach | None  # the reach by the other unit of size, if that unit cuts elsewhere
     unread: list[Problem]  # notes and subfolders that could not be read, so the counts may be off
-    lines_not_loaded: int = 0  # by the client's own measure, whatever the unit
+    lines_not_loaded: int = 0  # lines past the cut by the client's own measure, whatever the unit
     imported_by: str | None = None  # as for a Place
-    has_cut: bool = True  # all but an index that only an import loads
+    has_cut: bool = True  # False if only an import loads the index
     untrusted_target: str | None = None  # where the index leads, if it is a symlink that may be a stranger's
 
 
@@ -277,7 +330,7 @@ class Outcome(NamedTuple):
     file: str
     action: Action | None
     state: State
-    changed: bool  # by this run; a failure can come before the change or after it
+    changed: bool  # this run changed the file; a failure can come before the change or after it
     backup: str | None
 
 
@@ -289,9 +342,9 @@ class PlanDetails(NamedTuple):
     dropped: list[str]
     pushed: dict[int, str]  # by number, the index lines that load now and will not
     carried: int  # others' lines that stay in the archive
-    removed: int  # lines that leave it and may be others', as they are not in the exact form of an entry
+    removed: int  # lines that leave the archive and may be others', as they are not in the exact form of an entry
     leftovers: dict[int, str]  # by number, the index lines that still lead to an archive that was undone
-    kept: Sequence[str] = ()  # every line that leaves it and cannot be made again, for a backup that is never pruned
+    kept: Sequence[str] = ()  # lines that leave the archive and cannot be made again, for the `.kept` backup
     is_first: bool = False  # there was no archive of ours before
     unquoted: Sequence[str] = ()  # the notes that are listed by name alone, as symlinks that may be a stranger's
 
@@ -302,11 +355,11 @@ class Archived(NamedTuple):
     path: str
     listed: int
     beyond_before: int
-    after: Reach | None  # as planned or, once applied, as read from disk; None after a failure
+    after: Reach | None  # the reach as planned or, once applied, as read from disk; None after a failure
     changes: list[Outcome]  # in the order of writing
     details: PlanDetails
     findings: list[Finding]  # only those that keep the index from loading as it should
-    as_loaded: Reach | None = None  # as planned, by the client's own measure; None after a failure
+    as_loaded: Reach | None = None  # the planned reach by the client's own measure; None after a failure
     imported_by: str | None = None  # as for a Place
 
     @property
@@ -362,7 +415,8 @@ def archive(
             require_consent_to_linked_index(contents, force)
         plan = choose_plan(contents, undo)
         planned = preview(contents, plan, undo)
-        if contents.unread and contents.index is not None and not undo:  # only now, as planning reads notes again
+        # This is tested only now, because planning reads notes again.
+        if contents.unread and contents.index is not None and not undo:
             message = "not every note could be read, so nothing was written; run again once they can be"
             raise ReachError(message, unread=sorted(contents.unread))
         validate(contents, plan, force)
@@ -372,6 +426,7 @@ def archive(
 
 
 def audit_folder(folder: Folder) -> Audit:
+    """Find each note's route and every finding, and return them as an Audit."""
     routes = walk(folder, folder.load, folder.archive)
     notes = {name: routes.get(name) for name in folder.notes}
     in_reach = {name: route.via for name, route in notes.items() if route and route.steps <= REACH}
@@ -404,7 +459,10 @@ def audit_folder(folder: Folder) -> Audit:
 
 
 def load_index(data: bytes, unit: Unit, loader: Loader) -> LoadedIndex:
-    """Drop frontmatter and comments, trim, and cut. A subagent's index drops nothing, and an import has no cut."""
+    """Work out what the client loads of an index: drop frontmatter and comments, trim, and cut.
+
+    A subagent's index drops nothing, and an imported index has no cut.
+    """
     codec = codec_of(data)
     pieces: list[tuple[Zone, str]] = []
     if codec != "utf-8":
@@ -438,10 +496,10 @@ def load_index(data: bytes, unit: Unit, loader: Loader) -> LoadedIndex:
 
 
 def client_load(folder: Folder, index: bytes | None, load: LoadedIndex) -> LoadedIndex:
-    """What the client really loads of an index, given its `load` in the folder's unit.
+    """Return what the client really loads of an index, given its `load` in the folder's unit.
 
-    Reach is counted in bytes by default, which never claims too much. But the client counts characters, and
-    all that says a line does not load, or asks for a shorter index, must go by that.
+    Reach is counted in bytes by default, which never claims too much. But the client counts characters, so every
+    message that says a line does not load, or asks for a shorter index, must count characters too.
     """
     if folder.unit == "chars" or not load.size.lines_past_cut:
         return load
@@ -449,7 +507,7 @@ def client_load(folder: Folder, index: bytes | None, load: LoadedIndex) -> Loade
 
 
 def cut(text: str, unit: Unit, codec: str) -> str:
-    """The whole lines that fit both limits or, if the first line alone is over, its start."""
+    """Return the first lines of a text that fit both limits. If the first line alone is too long, return its start."""
     lines = "\n".join(text.split("\n", MAX_LINES)[:MAX_LINES])
     room = MAX_SIZE
     if unit == "chars" and codec == "utf-8":
@@ -465,7 +523,7 @@ def cut(text: str, unit: Unit, codec: str) -> str:
 
 
 def walk(folder: Folder, load: LoadedIndex, archive: bytes | None, depth: int = sys.maxsize) -> dict[str, Route]:
-    """The shortest route to each file that is at most `depth` steps away, given this index and archive."""
+    """Return the shortest route to each file that is at most `depth` steps away, given this index and archive."""
     routes = dict.fromkeys(folder.named_in(load.loaded), Route(1, INDEX))
     level = list(routes)
     for steps in range(2, depth + 1):
@@ -482,14 +540,17 @@ def walk(folder: Folder, load: LoadedIndex, archive: bytes | None, depth: int = 
 
 
 class Plan(NamedTuple):
-    """What the two files are to hold. None means no file. Preview, apply and undo all work from one of these."""
+    """The bytes that the index and the archive are to hold, or None for no file. Preview, apply and undo all use it."""
 
     new_index: bytes | None
     new_archive: bytes | None
 
 
 def choose_plan(folder: Folder, undo: bool) -> Plan:
-    """A folder that nobody picked gets its first archive only if buried notes need one."""
+    """Return the plan for a run: to archive, to undo, or to change nothing. Refuse an index that is unsafe to edit.
+
+    A folder that nobody picked gets its first archive only if it has buried notes.
+    """
     is_unasked = folder.place.discovered and not undo and not is_ours(folder.archive)
     is_needless = (is_unasked and not folder.reach().beyond) or (undo and not has_anything_to_undo(folder))
     if folder.index is None or is_needless:
@@ -504,11 +565,12 @@ def choose_plan(folder: Folder, undo: bool) -> Plan:
 
 
 def has_anything_to_undo(folder: Folder) -> bool:
+    """Tell whether the folder has our index line, our archive, or a file that --force replaced to put back."""
     return has_our_line(folder.index) or archive_after_undo(folder) != folder.archive
 
 
 def plan_archive(folder: Folder, unit: Unit) -> Plan:
-    """One pointer line in the index, and an archive that lists each note which that index will not name."""
+    """Plan one pointer line in the index, and an archive of each note that the loaded index will not name."""
     index = IndexText(folder.index or b"")
     is_untouched = not index.our_line and not is_ours(folder.archive)
     if folder.loader == "import" and is_untouched and folder.notes.keys() <= folder.at_step_one:
@@ -518,12 +580,13 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     named = folder.named_in(folder.load_with_cut(new_index, unit).loaded)
     would_be_empty = folder.notes.keys() <= named and not text_to_carry(folder.archive_lines)
     user_links_to_it = ARCHIVE in named
-    must_stay = user_links_to_it and is_ours(folder.archive)  # or that link would lead nowhere
-    if would_be_empty and folder.has_foreign_archive:  # we have no use for its name, so nothing is refused
+    must_stay = user_links_to_it and is_ours(folder.archive)  # or the user's link would lead nowhere
+    if would_be_empty and folder.has_foreign_archive:  # we need no archive, so another's file is no obstacle
         return Plan(folder.index, folder.archive)
     if would_be_empty and not must_stay:
         return Plan(new_index, None)
-    if index.our_line or not user_links_to_it:  # the user's link spares a new line, but one of ours stays
+    # No line is added if the user links to the archive, but an existing line of ours stays.
+    if index.our_line or not user_links_to_it:
         new_index = place_pointer(folder, index)
 
     own_text = draft_archive(folder, folder.load_with_cut(new_index, unit))
@@ -539,7 +602,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
 
 
 class Change(NamedTuple):
-    """One file's bytes before and after. None means no file."""
+    """One file's bytes before and after a plan is carried out. None means no file."""
 
     file: str
     old: bytes | None
@@ -547,6 +610,7 @@ class Change(NamedTuple):
 
     @property
     def action(self) -> Action | None:
+        """What happens to the file, or None if it stays as it is."""
         if self.old == self.new:
             return None
         if self.old is None:
@@ -557,7 +621,7 @@ class Change(NamedTuple):
 
 
 def changes_of(folder: Folder, plan: Plan) -> list[Change]:
-    """In the order of writing, which is such that the pointer never leads nowhere."""
+    """Return a plan's two changes in the order of writing, which never leaves the pointer without its archive."""
     changes = [Change(INDEX, folder.index, plan.new_index), Change(ARCHIVE, folder.archive, plan.new_archive)]
     if is_ours(plan.new_archive):
         changes.reverse()
@@ -566,7 +630,10 @@ def changes_of(folder: Folder, plan: Plan) -> list[Change]:
 
 @contextmanager
 def locked(path: str) -> Iterator[None]:
-    """Keep other runs out of a folder and of its index's real one, and clear what a killed run left."""
+    """Lock a folder against other runs of this tool, and delete temporary files that a killed run left.
+
+    If the index is a symlink, the directory of its target is locked too.
+    """
     real_index = real_path_of(os.path.join(path, INDEX))
     directories = sorted({real_path_of(path), os.path.dirname(real_index)})
     with ExitStack() as stack:
@@ -583,7 +650,7 @@ def locked(path: str) -> Iterator[None]:
 
 
 def validate(folder: Folder, plan: Plan, force: bool) -> None:
-    """Every refusal that can be foreseen. A preview goes through these too."""
+    """Raise ReachError if a plan cannot safely be written. A preview gets the same refusals."""
     pending = [change.file for change in changes_of(folder, plan) if change.action]
     if ARCHIVE in pending or is_ours(plan.new_archive):
         require_own_name(folder)
@@ -618,7 +685,7 @@ def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
 
 
 def require_own_name(folder: Folder) -> None:
-    """Refuse an archive whose replacement would touch any other file."""
+    """Refuse an archive that is a link or another file under a second name, as replacing it would touch that file."""
     path = folder.path(ARCHIVE)
     if not file_type(path):
         return
@@ -633,7 +700,7 @@ def require_own_name(folder: Folder) -> None:
 
 
 class Writer:
-    """Carries out a plan, and keeps a true record of what it did."""
+    """Carries out a plan, and records which files it backed up, changed or failed to change."""
 
     def __init__(self, folder: Folder, plan: Plan, planned: Archived) -> None:
         self.folder = folder
@@ -645,6 +712,7 @@ class Writer:
         self.failed: set[str] = set()
 
     def run(self) -> Archived:
+        """Carry out the plan and return the result. On a failure, the ReachError says which files changed."""
         try:
             after = self._carry_out()
         except FAILURES as failure:
@@ -654,7 +722,10 @@ class Writer:
         return self.planned._replace(after=after, changes=self._outcomes())
 
     def _carry_out(self) -> Reach | None:
-        """Each step is done for both files before the next begins, so neither is written until both can be."""
+        """Check, back up and write both files, read the folder back, and return its reach.
+
+        Each step is done for both files before the next begins, so neither is written until both can be.
+        """
         pending = [change for change in self.changes if change.action]
         for change in pending:
             with self._mark_failed_on_error(change.file):
@@ -674,7 +745,7 @@ class Writer:
 
     @contextmanager
     def _mark_failed_on_error(self, *files: str) -> Iterator[None]:
-        """If this step fails, so have these files."""
+        """Record these files as failed if the enclosed step raises an error, and let the error pass."""
         try:
             yield
         except FAILURES:
@@ -682,6 +753,7 @@ class Writer:
             raise
 
     def _outcomes(self) -> list[Outcome]:
+        """Return the state of each file so far: unchanged, confirmed or failed."""
         outcomes = []
         for change in self.changes:
             changed = change.file in self.changed
@@ -695,10 +767,12 @@ class Writer:
         return outcomes
 
     def _check(self, change: Change) -> None:
+        """Refuse to go on if a file no longer holds the bytes that the plan was made from."""
         if read_file(self.folder.path(change.file)) != change.old:
             raise changed_meanwhile(change.file)
 
     def _back_up(self, change: Change) -> None:
+        """Back up a file's old bytes and, for the archive, the lines that leave it and cannot be made again."""
         if change.old is None:
             return
         kind: BackupKind = "bak"
@@ -710,6 +784,7 @@ class Writer:
         self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
     def _write(self, change: Change) -> None:
+        """Create, replace or remove one file, following a symlink to its target."""
         path = real_path_of(self.folder.path(change.file))
         try:
             with errors_about(path):
@@ -722,6 +797,7 @@ class Writer:
             raise ReachError(f"another process keeps {change.file} open; close it there and run again") from busy
 
     def _store(self, path: str, change: Change, new: bytes) -> None:
+        """Stage a file's new bytes, and then create the file, rewrite it in place, or swap it for the staged copy."""
         with staged_file(path, new, status_to_copy(self.folder, change.file)) as temporary:
             if change.old is None:
                 self._create(temporary, path, change.file, new)
@@ -731,6 +807,7 @@ class Writer:
                 self._swap(path, change, temporary)
 
     def _create(self, temporary: str, path: str, file: str, new: bytes) -> None:
+        """Rename a staged file to a path that must still be free, and read it back."""
         try:
             rename_new(temporary, path)
         except OSError:
@@ -741,14 +818,15 @@ class Writer:
         require_durable(path, new)
 
     def _swap(self, path: str, change: Change, temporary: str | None) -> None:
-        """Replace a file with `temporary`, or remove it. It stays open, to show what was written to it too late."""
+        """Replace a file with `temporary` or, if that is None, remove it.
+
+        The old file is held open, so that a late write to it by another process can be seen.
+        """
         status = os.stat(path)
         with open_guarded(path, "rb") as old_file:
             with keep_writers_off(old_file):
                 require_as_planned(old_file, path, change.old)
-            self.changed.add(
-                change.file
-            )  # in advance, and `_recover_from_failed_swap` takes it back if that turns out wrong
+            self.changed.add(change.file)  # in advance; the recovery below takes this back if nothing changed
             try:
                 if temporary:
                     retry_if_denied(partial(os.replace, temporary, path))
@@ -766,7 +844,7 @@ class Writer:
     def _recover_from_failed_swap(
         self, old_file: BinaryIO, status: os.stat_result, path: str, change: Change, temporary: str | None
     ) -> None:
-        """After a swap has reported failure, see what it did. Put back a file that it only deleted."""
+        """Find out what a swap that reported failure really did, and put the file back if it was only deleted."""
         latest = change.old or b""
         with suppress(OSError):  # the handle may have gone stale
             latest = read_again(old_file)
@@ -784,7 +862,7 @@ class Writer:
             self._keep_late_write(latest, path, change, writer_is_done=True)
 
     def _rescue_late_write(self, old_file: BinaryIO, path: str, change: Change) -> None:
-        """See whether anything went into the replaced file after our last look."""
+        """Keep whatever another process wrote to the replaced file after our last look at it."""
         time.sleep(SETTLE)
         writer_is_done = False
         with suppress(BlockingIOError), keep_writers_off(old_file):
@@ -794,7 +872,10 @@ class Writer:
             self._keep_late_write(late, path, change, writer_is_done)
 
     def _keep_late_write(self, late: bytes, path: str, change: Change, writer_is_done: bool) -> None:
-        """Back up what the replaced file came to hold, and carry appended lines over."""
+        """Back up what the replaced file came to hold, and append its new lines to the new index.
+
+        Raise ReachError unless all of the late write is known to be carried over.
+        """
         appended = b""
         if change.file == INDEX and late.startswith(change.old or b""):
             appended = late.removeprefix(change.old or b"")
@@ -808,22 +889,27 @@ class Writer:
             raise ReachError(f"another process wrote to {change.file} as it was replaced; its version is in {backup}")
 
     def _write_in_place(self, path: str, file: str, old: bytes, new: bytes) -> None:
+        """Rewrite a file through its own handle, where a rename would lose links, rights or another's write."""
         with open_guarded(path, "r+b") as opened:
             with keep_writers_off(opened) as alone:
                 require_as_planned(opened, path, old)
                 try:
-                    if alone or len(new) < len(old):  # if not alone, a line appended in this instant is cut off
+                    # If others can write, a line that they append in this instant is cut off.
+                    if alone or len(new) < len(old):
                         overwrite_or_restore(opened, path, old, new)
                     else:
                         grow_in_place(opened, path, old, new)
                 finally:
-                    self.changed.add(file)  # in case the look below fails too
+                    self.changed.add(file)  # assume so, in case the read below fails too
                     if read_again(opened) == old:
                         self.changed.remove(file)
             sync_file(opened.fileno())
 
     def _read_back(self) -> Reach:
-        """Read the whole folder afresh. Until that agrees with the plan, nothing is confirmed."""
+        """Read the whole folder from disk again, and return its reach.
+
+        Raise ReachError if it disagrees with the plan.
+        """
         folder = Folder(self.folder.place, self.folder.unit)
         reach = folder.reach()
         if is_ours(self.plan.new_archive) and (reach.beyond or folder.unread):
@@ -844,10 +930,12 @@ NO_MODES = (*UNSUPPORTED, errno.EPERM, errno.EACCES)  # and how WSL's /mnt/c and
 
 
 def changed_meanwhile(path: str) -> ReachError:
+    """Return the error for a file that another process has changed since the plan was made."""
     return ReachError(f"{os.path.basename(path)} was changed by another process since the plan was made; run again")
 
 
 def require_stored(found: bytes | None, wanted: bytes | None, path: str) -> None:
+    """Raise ReachError unless the bytes that were read back from `path` are the wanted ones."""
     if found != wanted:
         name = os.path.basename(path)
         raise ReachError(f"{name} did not read back as written (another writer, or a bad disk); run again")
@@ -859,13 +947,13 @@ def read_again(file: BinaryIO) -> bytes:
 
 
 def require_as_planned(file: BinaryIO, path: str, old: bytes | None) -> None:
-    """The open file must hold the bytes that the plan was made from, and still be the one at its path."""
+    """Raise ReachError unless an open file holds the bytes that the plan was made from, and is still at its path."""
     if read_again(file) != old or not os.path.samestat(os.fstat(file.fileno()), os.lstat(path)):
         raise changed_meanwhile(path)
 
 
 def write_whole(file: BinaryIO, data: bytes) -> None:
-    """A disk that fills up takes part of the bytes, and reports no error."""
+    """Write all of `data`, or raise ENOSPC. A disk that fills up can take part of the bytes and report no error."""
     if file.write(data) != len(data):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
 
@@ -879,7 +967,7 @@ def remove_temporary(directory: str) -> None:
 def create_file(
     path: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777, attributes_of: str | None = None
 ) -> None:
-    """Write a new file, with the owner and mode of `like` if the disk allows that."""
+    """Write and sync a new file, with the owner and mode of `like` if the disk allows that."""
     from shutil import copystat
 
     with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
@@ -896,31 +984,35 @@ def create_file(
 
 @contextmanager
 def staged_file(target: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777) -> Iterator[str]:
-    """A temporary file beside `target` that is known to hold `data`."""
+    """Write `data` to a temporary file beside `target`, read it back, and yield its path. Remove it afterwards."""
     path = os.path.join(os.path.dirname(target), TEMPORARY)
     try:
         create_file(path, data, like, mode_mask, attributes_of=target)
         require_stored(read_file(path), data, target)
         yield path
     finally:
-        with suppress(OSError):  # the next run clears it
+        with suppress(OSError):  # if this fails, the next run removes the file
             remove_temporary(os.path.dirname(target))
 
 
 def rename_new(temporary: str, path: str) -> None:
-    """Give a staged file a name that must still be free. Windows checks that itself; POSIX cannot."""
+    """Rename a staged file, and refuse if the new name is taken.
+
+    Windows checks that itself, but POSIX would overwrite.
+    """
     if file_type(path):
         raise changed_meanwhile(path)
     retry_if_denied(partial(os.rename, temporary, path))
 
 
 def require_durable(path: str, data: bytes | None) -> None:
+    """Check that a file holds `data`, or is gone if that is None, and sync its directory to disk."""
     require_stored(read_file(path), data, path)
     sync_directory(os.path.dirname(path))
 
 
 def effect_of_swap(path: str, temporary: str | None) -> Literal["none", "only deleted", "took place"]:
-    """What became of the replacement of a file by `temporary` or, without one, of its removal."""
+    """Tell from the disk whether a file's replacement by `temporary`, or its removal if that is None, took place."""
     if temporary and not file_type(path):
         return "only deleted"
     was_to_go = temporary or path  # the name that a swap takes away
@@ -930,7 +1022,7 @@ def effect_of_swap(path: str, temporary: str | None) -> Literal["none", "only de
 
 
 def blank_line(size: int, codec: str) -> bytes:
-    """Padding of this many bytes, which does no harm if a kill leaves it in the file."""
+    """Return a blank line of `size` bytes. As padding, it does no harm if a kill leaves it in the file."""
     characters = size // len(" ".encode(codec))
     if characters <= 0:
         return b""
@@ -938,13 +1030,17 @@ def blank_line(size: int, codec: str) -> bytes:
 
 
 def overwrite(file: BinaryIO, data: bytes, old_size: int) -> None:
-    """One write that covers all the old text, so that a kill before the truncation leaves none of it."""
+    """Replace an open file's contents with `data`.
+
+    One padded write covers all the old text, so a kill before the truncation leaves none of it.
+    """
     file.seek(0)
     write_whole(file, data + blank_line(old_size - len(data), codec_of(data)))
     file.truncate(len(data))
 
 
 def overwrite_or_restore(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
+    """Overwrite an open file and read it back. If either step fails, write the old bytes again."""
     try:
         overwrite(file, new, len(old))
         require_stored(read_again(file)[: len(new)], new, path)  # another process may have appended since
@@ -954,7 +1050,7 @@ def overwrite_or_restore(file: BinaryIO, path: str, old: bytes, new: bytes) -> N
 
 
 def append(path: str, data: bytes) -> int:
-    """Add to the end of a file as other writers do, and return where the bytes landed."""
+    """Append to a file as other writers do, and return the offset at which the bytes landed."""
     with open(path, "ab", buffering=0) as file:
         write_whole(file, data)
         sync_file(file.fileno())
@@ -962,10 +1058,10 @@ def append(path: str, data: bytes) -> int:
 
 
 def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
-    """Lengthen a file that others may be appending to, and lose none of what they append.
+    """Rewrite a file to a longer text while others may be appending to it, and lose none of what they append.
 
-    We first append padding, as they would. All that comes later lands behind it, so the bytes up to
-    its end are ours to rewrite, with anything that slipped in before it.
+    We first append padding, as they would. Later appends land behind the padding, so the bytes up to its end are
+    ours to rewrite. Text that slipped in before the padding is kept.
     """
     padding_start = append(path, blank_line(len(new) - len(old), codec_of(new)))
     found = read_again(file)
@@ -998,7 +1094,7 @@ class Backup(NamedTuple):
 
 
 def list_backups(folder_path: str, file: str) -> list[Backup]:
-    """One file's backups, oldest first."""
+    """Return one file's backups, oldest first."""
     directory = os.path.join(folder_path, BACKUPS)
     if file_type(directory) != stat.S_IFDIR:
         return []
@@ -1010,7 +1106,10 @@ def list_backups(folder_path: str, file: str) -> list[Backup]:
 
 
 def newest_backup(folder_path: str, file: str, kinds: Container[str]) -> Backup | None:
-    """A link there may have come with a clone, and is no backup."""
+    """Return a file's newest backup of these kinds, if any.
+
+    Symlinks are skipped, since a clone could have planted them.
+    """
     for backup in reversed(list_backups(folder_path, file)):
         if backup.kind in kinds and file_type(backup.path) == stat.S_IFREG:
             return backup
@@ -1018,7 +1117,11 @@ def newest_backup(folder_path: str, file: str, kinds: Container[str]) -> Backup 
 
 
 def archive_after_undo(folder: Folder) -> bytes | None:
-    """Another's file stays. Ours gives way to what --force last replaced, unless that has been put back."""
+    """Return what the archive's file should hold after an undo, or None to have no file.
+
+    A file that we did not make stays. Our own gives way to what --force last replaced, unless that has been put
+    back before.
+    """
     if folder.has_foreign_archive:
         return folder.archive
     backup = newest_backup(folder.place.path, ARCHIVE, ("forced", "restored"))
@@ -1028,19 +1131,21 @@ def archive_after_undo(folder: Folder) -> bytes | None:
 
 
 def status_to_copy(folder: Folder, file: str) -> os.stat_result:
-    """Whose owner and mode a file gets: its own or, if it is new, the index's."""
+    """Return the status from which a file takes its owner and mode: its own or, if it is new, the index's."""
     if file_type(folder.path(file)):
         return os.stat(folder.path(file))
     return os.stat(folder.path(INDEX))
 
 
 def create_private(path: str, data: bytes, like: os.stat_result) -> None:
+    """Create a file that only its owner can read, by way of a temporary file, and read it back."""
     with errors_about(path), staged_file(path, data, like, mode_mask=0o600) as temporary:
         rename_new(temporary, path)
         require_durable(path, data)
 
 
 def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str:
+    """Save `data` as a file's next backup, and return its path. Create the backups' folder if it is missing."""
     directory = folder.path(BACKUPS)
     with suppress(FileExistsError):
         os.mkdir(directory, 0o700)
@@ -1062,7 +1167,7 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
 
 
 def tidy_backups(folder: Folder, changes: list[Change]) -> None:
-    """Prune the routine backups, and mark a forced one that has been put back."""
+    """Prune the routine backups, and rename a `.forced` backup to `.restored` once undo has put it back."""
     for change in changes:
         backups = list_backups(folder.place.path, change.file)
         routine = [backup for backup in backups if backup.kind == "bak"]
@@ -1095,7 +1200,10 @@ if sys.platform == "win32":
     SHARING_VIOLATION = 32
 
     def open_unshared(path: str, access: int, sharing: int, creation: int, flags: int) -> int:
-        """Python's own `open` always lets other writers in, so this asks Windows directly."""
+        """Open a file through the Windows API, and return a descriptor.
+
+        Python's `open` always lets other writers in.
+        """
         import ctypes
         import msvcrt
         from ctypes.wintypes import DWORD, HANDLE, LPCWSTR, LPVOID
@@ -1112,12 +1220,16 @@ if sys.platform == "win32":
         raise OSError(0, ctypes.FormatError(code), path, code)
 
     def lock_directory(directory: str) -> int:
-        """The lock is the open handle, not the file, so one that was left behind is simply taken over."""
+        """Lock a directory by holding its lock file open, and return the descriptor.
+
+        The lock is the open handle, so a lock file that was left behind is simply taken over.
+        """
         path = os.path.join(directory, LOCK_FILE)
         flags = DELETE_ON_CLOSE | FOLLOW_NO_SYMLINK  # or a symlink of that name would get its target deleted
         return retry_if_denied(partial(open_unshared, path, GENERIC_WRITE, SHARE_NOTHING, OPEN_OR_CREATE, flags))
 
     def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
+        """Open a file so that no other process can write to it, waiting briefly if one has it open."""
         access = GENERIC_READ
         if mode == "r+b":
             access |= GENERIC_WRITE
@@ -1126,31 +1238,34 @@ if sys.platform == "win32":
 
     @contextmanager
     def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
-        """`open_guarded` has done that already."""
+        """Yield True, and do nothing: on Windows, `open_guarded` already keeps other writers out."""
         yield True
 
     def must_write_in_place(file: str, old: os.stat_result, new: os.stat_result) -> bool:
-        """Windows swaps only a file that nobody has open, not even we, so a last write to it would be lost."""
+        """Return True, as every file is written in place on Windows.
+
+        Windows swaps a file only if nobody has it open, not even we, so a last write to the old file would be lost.
+        """
         return True
 
     def give_owner(path: str, like: os.stat_result) -> None:
-        """A new file takes its rights from the folder."""
+        """Do nothing: on Windows, a new file takes its rights from the folder."""
 
     def sync_file(descriptor: int) -> None:
         os.fsync(descriptor)
 
     def sync_directory(directory: str) -> None:
-        """Windows cannot open a directory."""
+        """Do nothing: Windows cannot open a directory in order to sync it."""
 
 else:
     import fcntl
 
     MOUNT_TABLE = "/proc/self/mountinfo"  # on Linux
-    SMB = ("cifs", "smb3")  # as that table calls them
+    SMB = ("cifs", "smb3")  # as the mount table calls them
     NFS = ("nfs", "nfs4")
 
     def lock_directory(directory: str) -> int:
-        """The lock is on the directory itself, so there is no file to leave behind."""
+        """Lock the directory itself, and return the descriptor that holds the lock. No file is left behind."""
         descriptor = os.open(directory, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
@@ -1160,10 +1275,12 @@ else:
         return descriptor
 
     def open_guarded(path: str, mode: Literal["rb", "r+b"]) -> BinaryIO:
+        """Open a file unbuffered. On POSIX, it is `keep_writers_off` that guards it."""
         return open(path, mode, buffering=0)
 
     @contextmanager
     def keep_writers_off(file: BinaryIO) -> Iterator[bool]:
+        """Hold other writers off an open file by a lease, and yield whether there is one."""
         alone = keep_trying(partial(take_lease, file), BlockingIOError, BUSY_WAIT)
         try:
             yield alone
@@ -1172,7 +1289,11 @@ else:
                 fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_UNLCK)
 
     def take_lease(file: BinaryIO) -> bool:
-        """Only Linux has leases, and grants one only to the file's owner."""
+        """Try to take a lease on a file, which makes other writers wait, and return whether that worked.
+
+        Only Linux has leases, and grants one only to the file's owner. Raises BlockingIOError if another process
+        has the file open.
+        """
         if sys.platform != "linux":
             return False
         import signal
@@ -1193,7 +1314,7 @@ else:
         return True
 
     def disk_type(status: os.stat_result) -> str | None:
-        """The kind of disk that a file is on, if there is a mount table to say."""
+        """Return the type of the file system that a file is on, such as "nfs4", or None if no mount table says."""
         mount = rb"(?m)^\d+ \d+ %d:%d .* - (\S+) " % (os.major(status.st_dev), os.minor(status.st_dev))
         with suppress(OSError), open(MOUNT_TABLE, "rb") as mounts:
             if found := re.search(mount, mounts.read()):
@@ -1201,13 +1322,15 @@ else:
         return None
 
     def must_write_in_place(file: str, old: os.stat_result, new: os.stat_result) -> bool:
-        if disk_type(old) in SMB:  # there a rename over a file that anyone has open deletes it, and then fails
+        """Tell whether a file must be rewritten in place, because a rename over it would lose something."""
+        if disk_type(old) in SMB:  # on SMB, a rename over a file that anyone has open deletes it, and then fails
             return True
         # A rename would part the index from its hard links, or from a mode or owner that the new file lacks.
         is_alike = (new.st_mode, new.st_uid, new.st_gid) == (old.st_mode, old.st_uid, old.st_gid)
         return file == INDEX and (old.st_nlink > 1 or not is_alike)
 
     def give_owner(path: str, like: os.stat_result) -> None:
+        """Give a file the owner and group of `like`, if the disk and our rights allow that."""
         with ignoring(*NO_MODES):
             os.chown(path, like.st_uid, like.st_gid, follow_symlinks=False)
 
@@ -1227,7 +1350,8 @@ else:
 
 
 # ======================================================================================
-# Errors, retries and counting. Nothing from here on changes the disk.
+# Errors, retries and counting
+# Nothing from here on changes the disk.
 # ======================================================================================
 
 FAILURES = (ReachError, OSError, MemoryError)
@@ -1242,7 +1366,7 @@ ADVICE_BY_ERRNO = {
 
 
 def cause_of(error: BaseException) -> str:
-    """What went wrong and what to do, for one of FAILURES."""
+    """Put one of FAILURES into words: what went wrong, and what to do."""
     if isinstance(error, MemoryError):
         return "out of memory; free some and run again"
     if isinstance(error, OSError):
@@ -1252,13 +1376,14 @@ def cause_of(error: BaseException) -> str:
 
 
 def error_text(error: BaseException) -> str:
-    """The cause, after the name of the file that failed if that is known."""
+    """Put a failure into words as `cause_of` does, after the name of the file that failed if that is known."""
     if isinstance(error, OSError) and isinstance(error.filename, str):
         return f"{error.filename}: {cause_of(error)}"
     return cause_of(error)
 
 
 def outcome_text(outcome: Outcome) -> str:
+    """Say whether a failed run changed this file, and where its backup is."""
     name = os.path.basename(outcome.file)
     if outcome.backup and outcome.action == "update" and not os.path.lexists(outcome.file):
         return f"{name} is MISSING: copy {outcome.backup} to it"
@@ -1271,6 +1396,7 @@ def outcome_text(outcome: Outcome) -> str:
 
 @contextmanager
 def as_reach_errors() -> Iterator[None]:
+    """Turn an OS error or a lack of memory in the enclosed block into a ReachError."""
     try:
         yield
     except (OSError, MemoryError) as error:
@@ -1279,6 +1405,7 @@ def as_reach_errors() -> Iterator[None]:
 
 @contextmanager
 def ignoring(*codes: int) -> Iterator[None]:
+    """Suppress an OSError in the enclosed block if it has one of these error numbers."""
     try:
         yield
     except OSError as error:
@@ -1288,7 +1415,7 @@ def ignoring(*codes: int) -> Iterator[None]:
 
 @contextmanager
 def errors_about(path: str) -> Iterator[None]:
-    """Have an OS error name this file. Many name none, and others only a temporary one."""
+    """Make any OS error in the enclosed block name this file. Many errors name none, or only a temporary file."""
     try:
         yield
     except OSError as error:
@@ -1307,7 +1434,10 @@ def keep_trying(attempt: Callable[[], T], busy: type[OSError], patience: float) 
 
 
 def retry_if_denied(attempt: Callable[[], T]) -> T:
-    """Windows denies access to a file for as long as another program, such as a virus scanner, holds it."""
+    """Call `attempt` and, on Windows, retry it briefly if access is denied.
+
+    Windows denies access for as long as another program, such as a virus scanner, holds the file.
+    """
     patience = 0.0
     if sys.platform == "win32":
         patience = BUSY_WAIT
@@ -1315,7 +1445,10 @@ def retry_if_denied(attempt: Callable[[], T]) -> T:
 
 
 def counted(number: int, one: str, many: str | None = None) -> str:
-    """As in "1 note" or "1,207 notes". Give `many` where an s will not do."""
+    """Return a number with its noun, as in "1 note" or "1,207 notes".
+
+    Give the plural as `many` where an s will not do.
+    """
     if number == 1:
         return f"1 {one}"
     return f"{number:,} {many or one + 's'}"
@@ -1346,7 +1479,7 @@ CONFLICT_COPY = re.compile(r"""(?x)
 
 
 def read_start(path: str, limit: int) -> tuple[bytes, int]:
-    """Up to `limit` bytes of a regular file, and its size."""
+    """Return up to `limit` bytes of a regular file, and the file's whole size."""
     descriptor = os.open(path, READ_FLAGS)
     try:
         status = os.fstat(descriptor)
@@ -1362,7 +1495,7 @@ def read_start(path: str, limit: int) -> tuple[bytes, int]:
 
 
 def read_file(path: str) -> bytes | None:
-    """A whole file, or None if there is none."""
+    """Return a file's bytes, or None if there is no such file. Refuse a file over MAX_FILE."""
     with suppress(FileNotFoundError), errors_about(path):
         if os.stat(path).st_size > MAX_FILE:
             raise ReachError(f"{os.path.basename(path)} is over the size limit of {MAX_FILE // MIB} MiB; split it")
@@ -1372,7 +1505,7 @@ def read_file(path: str) -> bytes | None:
 
 
 def first_garbled_line(data: bytes) -> int | None:
-    """The first line that is not UTF-8 text. A NUL is the sign of UTF-16."""
+    """Return the number of the first line that is not UTF-8 text, if any. A NUL counts, as the sign of UTF-16."""
     text = data.decode("utf-8", "surrogateescape")
     if garbled := re.search("[\0\udc80-\udcff]", text):
         return text.count("\n", 0, garbled.start()) + 1
@@ -1380,29 +1513,34 @@ def first_garbled_line(data: bytes) -> int | None:
 
 
 def from_disk(name: str) -> str:
-    """A file name as a text would spell it: read as UTF-8, whatever the locale says."""
+    """Convert a file name from the OS to how a text would spell it: read as UTF-8, whatever the locale says."""
     return os.fsencode(name).decode("utf-8", sys.getfilesystemencodeerrors())
 
 
 def to_disk(name: str) -> str:
-    if name.isascii():  # as nearly all are, and this runs for every read
+    """Convert a file name as a text spells it to the form that the OS takes. This reverses `from_disk`."""
+    if name.isascii():  # a shortcut: nearly all names are ASCII, and this runs for every read
         return name
     return os.fsdecode(name.encode("utf-8", sys.getfilesystemencodeerrors()))
 
 
 def path_of(folder: str, name: str) -> str:
+    """Join a folder's path and a file's name as a text spells it."""
     return os.path.join(folder, to_disk(name))
 
 
 def file_type(path: str, follow_symlinks: bool = False) -> int | None:
-    """One of stat.S_IF*, or None if there is no file. Unlike `os.path.exists`, it hides no I/O error."""
+    """Return a path's stat.S_IF* type, or None if there is no file.
+
+    Unlike `os.path.exists`, this hides no I/O error.
+    """
     with ignoring(errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
         return stat.S_IFMT(os.stat(path, follow_symlinks=follow_symlinks).st_mode)
     return None
 
 
 def may_have_type(wanted_type: int, path: str) -> bool:
-    """Whether a path leads to this type of file. In doubt it does, so that reading it gets it reported."""
+    """Tell whether a path leads to this type of file. On an I/O error say yes, so that reading it reports the error."""
     try:
         return file_type(path, follow_symlinks=True) == wanted_type
     except OSError:
@@ -1410,7 +1548,7 @@ def may_have_type(wanted_type: int, path: str) -> bool:
 
 
 def path_and_parents(path: str) -> Iterator[str]:
-    """A path, and then each directory above it."""
+    """Yield a path, and then each directory above it."""
     yield path
     while path != os.path.dirname(path):
         path = os.path.dirname(path)
@@ -1440,12 +1578,15 @@ def entries_below(top: str, most_directories: int, follow_symlinks: bool) -> Ite
 
 
 def lies_in(path: str, directory: str) -> bool:
-    """By their spelling alone. A directory lies in itself."""
+    """Tell whether a path is this directory or lies below it. Only their spelling counts, not symlinks."""
     return path == directory or path.startswith(os.path.join(directory, ""))
 
 
 def real_path_of(path: str) -> str:
-    """Return a path with its symlinks resolved. A chain too long for Python, which no system follows either, stays."""
+    """Return a path with its symlinks resolved.
+
+    A chain that is too long for Python, and for any OS, is left unresolved.
+    """
     try:
         return os.path.realpath(path)
     except RecursionError:
@@ -1453,7 +1594,7 @@ def real_path_of(path: str) -> str:
 
 
 def dangling_link(path: str) -> str | None:
-    """The symlink, at the path's end or on the way there, whose target is missing."""
+    """Return the symlink in a path, at its end or on the way there, whose target is missing. None if there is none."""
     deepest = next(filter(os.path.lexists, path_and_parents(path)), path)
     with suppress(OSError):  # a target that we may not look at is not missing
         if os.path.islink(deepest) and file_type(deepest, follow_symlinks=True) is None:
@@ -1462,7 +1603,10 @@ def dangling_link(path: str) -> str | None:
 
 
 def identity(path: str) -> str:
-    """What all paths to one file share, be it through a symlink, a second mount or a disk that ignores case."""
+    """Return a key that is the same for all paths to one file: its device and inode, or else the path itself.
+
+    Paths can differ by a symlink, a second mount, or a disk that ignores case.
+    """
     with suppress(OSError, ValueError):
         status = os.stat(path)
         if status.st_ino:  # some network disks give every file the number 0
@@ -1471,6 +1615,7 @@ def identity(path: str) -> str:
 
 
 def same_place(one: str, other: str) -> bool:
+    """Tell whether two paths lead to the same file or directory."""
     return identity(one) == identity(other)
 
 
@@ -1481,7 +1626,10 @@ def expand_home(path: str) -> str:
 
 
 def usable_path(path: str) -> str:
-    """Refuse text that no path can be: too long, or with a NUL or half a surrogate pair."""
+    """Return the text unchanged if it can be a path.
+
+    Refuse it if it is empty, too long, or has a NUL or a lone surrogate.
+    """
     with suppress(UnicodeError):
         if 0 < len(path) <= MAX_PATH and b"\0" not in os.fsencode(path):
             return path
@@ -1499,7 +1647,10 @@ def require_depth_within_limit(directory: str) -> None:
 
 
 def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[str]:
-    """Each .md file, in subfolders too. A subfolder that cannot be listed is added to `unread`."""
+    """Yield the path from `root` of each .md file in `directory` and below it, skipping dot-names.
+
+    A subfolder that cannot be listed is added to `unread`.
+    """
     require_depth_within_limit(directory)
     try:
         with os.scandir(path_of(root, directory)) as entries:
@@ -1520,7 +1671,10 @@ def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[
 
 
 def list_folder(root: str, unread: set[Problem]) -> tuple[list[str], list[str]]:
-    """The notes, and the sync tools' conflict copies, by their paths from the folder. Nothing else picks notes."""
+    """Return a folder's notes, and the sync tools' conflict copies, by their paths from the folder.
+
+    No other function decides what is a note.
+    """
     paths = list(islice(markdown_files(root, "", unread), MAX_NOTES + 3))  # a wrong folder can be a whole disk
     for own in INDEX, ARCHIVE:
         if own in paths:
@@ -1546,7 +1700,10 @@ def untrusted_links(folder: str, names: Iterable[str]) -> list[str]:
 
 
 class Folder:
-    """A memory folder. Of each note it keeps the frontmatter and, once they are asked for, the links."""
+    """A memory folder as read from disk: its index, its archive, and each note's frontmatter.
+
+    The links in a note are read only when they are asked for.
+    """
 
     def __init__(self, place: Place, unit: Unit) -> None:
         if unit not in OTHER_UNIT:
@@ -1556,9 +1713,9 @@ class Folder:
         self.loader: Loader = place.loader or "project"
         self.real_path = real_path_of(place.path)
         self.sizes: dict[str, int] = {}
-        self.garbled: dict[str, int] = {}  # the first such line of each note that has one
+        self.garbled: dict[str, int] = {}  # by note, the number of its first line that is not UTF-8
         self.unread: set[Problem] = set()
-        self.named_in = cache(self._named_in)  # each walk asks these two again
+        self.named_in = cache(self._named_in)  # cached, as each walk asks about the same texts again
         self.named_by_note = cache(self._named_by_note)
         self._prefix = os.path.join(place.path, "")
         notes, self.conflict_copies = list_folder(place.path, self.unread)
@@ -1583,10 +1740,12 @@ class Folder:
 
     @cached_property
     def archive_lines(self) -> list[ArchiveLine]:
+        """The lines of our archive, each labelled with whose it is."""
         return label_lines(self)
 
     @cached_property
     def real_load(self) -> LoadedIndex:
+        """The index as the client really loads it, counted in characters whatever this run's unit."""
         return client_load(self, self.index, self.load)
 
     @cached_property
@@ -1605,6 +1764,7 @@ class Folder:
         return self._prefix + to_disk(name)
 
     def load_of(self, index: bytes | None, unit: Unit) -> LoadedIndex:
+        """Work out what would load of these index bytes, in the way that this folder's index is loaded."""
         return load_index(index or b"", unit, self.loader)
 
     def load_with_cut(self, index: bytes | None, unit: Unit) -> LoadedIndex:
@@ -1617,19 +1777,23 @@ class Folder:
         return self.load_of(index, unit)
 
     def reach(self) -> Reach:
-        """With the index and the archive as they were read."""
+        """Count what is out of reach, with the index and the archive as they are on disk."""
         return self.reach_with(self.load, self.archive)
 
     def reach_with(self, load: LoadedIndex, archive: bytes | None) -> Reach:
+        """Count what would be out of reach with this index and this archive."""
         buried = self.notes.keys() - walk(self, load, archive, REACH).keys()
         return Reach(len(buried), load.size.lines_past_cut, len(self.naming_no_note(load.lines_in("past-cut"))))
 
     def naming_no_note(self, lines: Iterable[IndexPart]) -> list[IndexPart]:
-        """If one of these index lines does not load, no archive makes up for it."""
+        """Return the index lines that name no note. If such a line does not load, no archive makes up for it."""
         return [line for line in lines if not self.named_in(line.text)]
 
     def read(self, name: str) -> bytes:
-        """The one way to read a note. One that cannot be read counts as empty, and goes into `unread`."""
+        """Return a note's first MAX_SCAN bytes.
+
+        A note that cannot be read counts as empty, and is added to `unread`.
+        """
         try:
             data, self.sizes[name] = read_start(self.path(name), MAX_SCAN)
         except (OSError, ReachError) as error:
@@ -1639,59 +1803,69 @@ class Folder:
         return data
 
     def scan(self, data: bytes, source: str) -> Iterable[Candidates]:
-        """For each name in these bytes of the file `source`, the files that fit it best."""
+        """For each name in these bytes of the file `source`, yield the files that fit it best."""
         text = self.prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
         return self.catalog.scan(text, source.removesuffix(base_name(source)))
 
     def named_in_bytes(self, data: bytes, source: str) -> set[str]:
-        """The notes, and the archive, that a scan finds. A name that fits two files names neither."""
+        """Return the notes, and the archive, that these bytes of `source` name.
+
+        A name that fits two files names neither.
+        """
         return {candidates[0] for candidates in self.scan(data, source) if len(candidates) == 1} - {INDEX}
 
     def _named_in(self, text: str) -> set[str]:
-        """For a text of the index or the archive."""
+        """Return the files that a text of the index or of the archive names."""
         return self.named_in_bytes(text.encode(), INDEX)
 
     def _named_by_note(self, note: str) -> set[str]:
         return self.named_in_bytes(self.read(note), note)
 
     def named_by(self, source: str, archive: bytes | None) -> set[str]:
-        """What a note or the archive names. A plan asks about an archive that is not written yet, hence its bytes."""
+        """Return the files that `source`, a note or the archive, names.
+
+        The archive is passed as bytes, because a plan asks about an archive that is not written yet.
+        """
         if source == ARCHIVE:
             return self.named_in(decode(archive or b""))
         return self.named_by_note(source)
 
     def worth_a_scan(self, sources: list[str], routed: Container[str]) -> list[str]:
-        """These sources or, if they are many, those that may name a note which has no route yet."""
-        if len(sources) <= MAX_LINES + len(self.notes) // 10:  # too few to pay for a prefilter of their own
+        """Return the sources to scan: all of them or, if they are many, those that may name a note not yet `routed`."""
+        if len(sources) <= MAX_LINES + len(self.notes) // 10:  # so few are scanned faster than a prefilter is built
             return sources
         unrouted = Prefilter({name: title for name, title in self.titles.items() if name not in routed})
         return [source for source in sources if source == ARCHIVE or unrouted.passes(as_utf8(self.read(source)))]
 
     def _read_frontmatter(self, name: str) -> str:
-        """Every note passes through here once, so its encoding is checked here too."""
+        """Read a note and return its frontmatter. Every note passes here once, so bad encoding is recorded here too."""
         data = self.read(name)
         text = decode(data)
         is_suspect = "\ufffd" in text or "\0" in text
-        is_whole = len(data) < MAX_SCAN  # or else it may end in mid-character
+        is_whole = len(data) < MAX_SCAN  # a note that was cut short may end in mid-character
         if is_suspect and is_whole and (line := first_garbled_line(as_utf8(data))):
             self.garbled[name] = line
         frontmatter, _ = self.split(name, text)
         return frontmatter
 
     def split(self, note: str, text: str) -> tuple[str, str]:
-        """Frontmatter and body. If the note is a link to the index, our line is left out, so the archive settles."""
+        """Split a note's text into frontmatter and body.
+
+        If the note is a link to the index, our line is left out, or each run would change the note's entry.
+        """
         if POINTER_LINK in text and same_place(self.path(note), self.path(INDEX)):
             text = without_our_lines(text)
         return split_frontmatter(text)
 
     def _is_own_directory(self, written: str) -> bool:
-        """Whether a path such as `~/x/memory` means this folder. It does unless it plainly means another.
+        """Tell whether a directory that a text spells, such as `~/x/memory`, means this folder. In doubt it does.
 
-        Folders are copied and synced, so a path in a note is often the one that it had elsewhere. The answer
-        never depends on the path by which we came here, or two routes would plan two archives.
+        Folders are copied and synced, so a path in a note is often the one that it had elsewhere. The answer never
+        depends on the path by which we came here, or two routes would plan two archives.
         """
         path = expand_home(to_disk(written))
-        is_local = not written.startswith("//") and "\\" not in written  # on Windows, a look could ask another machine
+        # On Windows, looking up a path of the other kind could contact another machine.
+        is_local = not written.startswith("//") and "\\" not in written
         if is_local and os.path.isabs(path) and same_place(path, self.real_path):
             return True
         if base_name(written) not in self.own_names:
@@ -1701,7 +1875,7 @@ class Folder:
         if written.startswith("../"):
             return False
         if re.search(ANY_PROJECTS_FOLDER, written) and re.search(ANY_PROJECTS_FOLDER, self.real_path):
-            return False  # that of another project
+            return False  # it is another project's folder
         path = os.path.join(self.real_path, path)
         return not is_local or not os.path.isdir(path) or same_place(path, self.real_path)
 
@@ -1711,7 +1885,7 @@ class Folder:
 # ======================================================================================
 
 
-OPENING_LINES = 12  # of a body, among which to look for a description
+OPENING_LINES = 12  # how many lines of a body to search for a description
 FRONTMATTER_OPENING = re.compile(r"""(?x)
     (?P<above>
         (?: \s                                # blank lines,
@@ -1746,14 +1920,17 @@ MERE_MARKUP = r"""(?x)
 
 
 def split_frontmatter(note: str) -> tuple[str, str]:
-    """A note's frontmatter, from the line end before its first field, and the start of its body."""
+    """Return a note's frontmatter and the start of its body.
+
+    The frontmatter begins with the line end before its first field.
+    """
     text = with_unix_newlines(note[:MAX_FRONTMATTER])
     opening = FRONTMATTER_OPENING.match(text)
     if not opening:
         return "", text
     rest = text[opening.end() :]
     if opening["above"].strip() and not re.match(r"\n+[\w-]+:", rest):
-        return "", text  # a rule under a title
+        return "", text  # the `---` is a rule under a title, not frontmatter
     frontmatter, closing, body = rest.partition("\n---")
     if closing:
         return frontmatter, opening["above"] + body
@@ -1762,6 +1939,7 @@ def split_frontmatter(note: str) -> tuple[str, str]:
 
 
 def escaped_character(escape: re.Match[str]) -> str:
+    """Return the character that a backslash escape in a double-quoted value stands for."""
     if escape["code"]:
         return chr(int(escape["code"][1:], 16))
     if escape["blank"]:
@@ -1774,7 +1952,10 @@ def single_spaced(text: str) -> str:
 
 
 def field_text(value: str) -> str:
-    """A field's value on one line. Anything short of clean quoting is kept whole."""
+    """Return a frontmatter value as plain text on one line.
+
+    Quotes are removed only if the whole value is cleanly quoted.
+    """
     value = single_spaced(value)
     if not value.startswith((">", "|", "'", '"')):
         return value
@@ -1788,7 +1969,7 @@ def field_text(value: str) -> str:
 
 
 def opening_lines(body: str) -> list[str]:
-    """The first lines that say something, less their heading marks."""
+    """Return the first lines of a note's body that are more than markup, without their heading marks."""
     lines = []
     for line in body.split("\n", 4 * OPENING_LINES)[: 4 * OPENING_LINES]:
         words = re.sub(r"^#+(?: |$)", "", single_spaced(line))
@@ -1798,7 +1979,7 @@ def opening_lines(body: str) -> list[str]:
 
 
 def field_in(frontmatter: str, key: str) -> str:
-    """A field's value as written. One that a note lacks is empty."""
+    """Return a frontmatter field's value as it is written, or "" if the note lacks that field."""
     field = re.search(rf"(?ix) \n {key}: {FIELD_VALUE}", frontmatter)
     if not field and key in ("type", "modified"):  # these may stand under metadata:, on a line or in {braces}
         field = re.search(rf"(?i)(?<![\w-]){key}:([^,}}\n]*)", field_in(frontmatter, "metadata"))
@@ -1839,10 +2020,10 @@ UNDERSCORED = re.compile(rf"""(?mx)
       | (?<![{LETTERS}]) (?=_) | $                      # it always matches, so that no text is searched twice
     )
 """)
-WORD_CHARACTER = rf"[-{LETTERS}./\\%~*?{{}}#]"  # with what paths, anchors and globs are made of
+WORD_CHARACTER = rf"[-{LETTERS}./\\%~*?{{}}#]"  # letters, and the punctuation of paths, anchors and globs
 WORD = re.compile(rf"{WORD_CHARACTER}+")
 BATCH_OF_WORDS = re.compile(rf"(?s).{{1,50000}}{WORD_CHARACTER}*")
-SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")  # a word without one names nothing
+SIGN_OF_NAME = re.compile(r"[-_%]|\.[mM][dD]")  # a word without any of these names no note
 BREAK_IN_WORD = rf"""(?x)
       [^\0-\x7f{SPACED}]+                   # another script
     | (?<=\.md) (?: / | -- )                # a.md/b.md
@@ -1852,23 +2033,25 @@ ESCAPED_UNDERSCORE = r"(?<!\\)\\+_"  # as in no\_push
 SEPARATOR = re.compile(r"[-_][^\W_]")  # as in no_push or no-push
 
 Candidates = Sequence[str]  # the files that fit a name best; more than one is a tie
-NameFold = Callable[[str], str]  # makes names equal that differ only in some way
+NameFold = Callable[[str], str]  # maps names that differ only in case, say, to one form
 
 
 def nfc(name: str) -> str:
+    """Return a name in Unicode's composed form, NFC. Text that is too long for a name is returned as it is."""
     if len(name) > MAX_NAME:  # to sort a run of accents takes quadratic time
         return name
     return normalize("NFC", name)
 
 
 def caseless(name: str) -> str:
+    """Return a name in lower case and NFC, for comparison."""
     if name.isascii():
         return name.lower()
     return nfc(name).replace("\u0130", "i").lower()  # Turkish İ, which `lower` would turn into two characters
 
 
 def loose_form(name: str) -> str:
-    """A name with its case and its separators (`-`, `_` and space) folded."""
+    """Return a name in lower case, with `_` for each `-` and space, for comparison."""
     return caseless(name).replace("-", "_").replace(" ", "_")
 
 
@@ -1887,9 +2070,9 @@ def base_name(path: str) -> str:
 
 
 def as_path(written: str) -> str:
-    """A name as written in Markdown, with its backslashes and percent escapes put right."""
+    """Turn a name as Markdown spells it into a path: backslashes become slashes, and percent escapes are decoded."""
     path = written.replace("\\", "/")
-    if "%" not in path or not re.search("%[0-9A-Fa-f]{2}", path):  # so that a percentage costs no import
+    if "%" not in path or not re.search("%[0-9A-Fa-f]{2}", path):  # so that a text such as "50%" costs no import
         return path
     from urllib.parse import unquote
 
@@ -1897,7 +2080,7 @@ def as_path(written: str) -> str:
 
 
 def wikilink_stems(link: str) -> list[str]:
-    """The stems that a wikilink may ask for: as written, then less its `#heading`."""
+    """Return the stems that a wikilink may ask for: first as written, and then without its `#heading`."""
     name = link.partition("|")[0].rstrip("\\").replace("\\", "/")
     if "#" not in name:
         return [stem_of(name.strip())]
@@ -1906,13 +2089,16 @@ def wikilink_stems(link: str) -> list[str]:
 
 
 def has_several_words(stem: str) -> bool:
-    """True of `no_push` and `no-push`, but not of `deploy` or `2026-01-02`."""
+    """Tell whether a stem joins several words. True of `no_push` and `no-push`, but not of `deploy` or `2026-01-02`."""
     words = base_name(stem).strip("-_")
     return bool(SEPARATOR.search(words)) and words.strip("-_0123456789") != ""
 
 
 def possible_names(prose: str) -> Iterator[set[str]]:
-    """The words that may be names, in batches, so that a huge text needs little memory."""
+    """Yield the words of a text that may be names of notes.
+
+    They come in sets, so that a huge text needs little memory.
+    """
     for markup in MARKUP:
         prose = prose.replace(markup, " ")
     prose = STAR_EMPHASIS.sub(r" \1 ", prose)
@@ -1923,7 +2109,10 @@ def possible_names(prose: str) -> Iterator[set[str]]:
 
 
 def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
-    """Each way to write a name that is not plain ASCII, caseless, and what stands for a space in it."""
+    """Return the lower-case spellings of each name that has unusual characters.
+
+    Each is mapped to what stands for a space in it: " " or "%20".
+    """
     spellings = {}
     for path in filter(re.compile(r"[^-0-9A-Za-z_./]").search, paths):
         steps = caseless(path).split("/")
@@ -1935,15 +2124,15 @@ def odd_spellings(paths: Iterable[str]) -> dict[str, str]:
 
 
 class Catalog:
-    """The files of one folder, and the grammar by which a text names them.
+    """Looks up which files of one folder a text names.
 
-    `directory` is that of the naming file: empty, or with its final slash.
+    In its methods, `directory` is the subfolder of the file that holds the text: empty, or with its final slash.
     """
 
     def __init__(self, titles: dict[str, str], is_own: Callable[[str], bool]) -> None:
-        """`titles` holds each note's frontmatter `name:` in its loose form, by the note's path.
+        """Build the lookup tables. `titles` maps each note's path to its frontmatter `name:`, in loose form.
 
-        A path leads here if `is_own` says that its start means this folder.
+        `is_own` tells whether the start of a path, such as `~/x/memory`, means this folder.
         """
         self.paths = dict.fromkeys([INDEX, ARCHIVE, *titles])
         self.is_own = is_own
@@ -1956,13 +2145,14 @@ class Catalog:
         self.longest_odd_spelling = 2 * max((len(normalize("NFD", name)) for name in self.odd_spellings), default=0)
 
     def scan(self, text: str, directory: str) -> Iterator[Candidates]:
-        """For each thing in a text that looks like a name, the files that fit it best."""
-        if "://" in text:  # or else the pattern need not be compiled
+        """For each thing in a text that looks like a name, yield the files that fit it best."""
+        if "://" in text:  # a text without one is spared compiling the pattern
             text = re.sub(URL, " ", text)
         wikilinks = set(WIKILINK.findall(text))
         for link in wikilinks:
             yield self.find_wikilink(link, directory)
-        # Names hold underscores too, so those of emphasis stay, and each such phrase is added without them.
+        # An underscore may be emphasis or part of a name. So the text keeps its underscores, and each emphasised
+        # phrase is added again without the outer ones.
         phrases = {match["phrase"] for match in UNDERSCORED.finditer(text) if match["closing"]}
         text = self._escape_odd_names("\n".join([text, *phrases]))
         for target in set(LINK_TARGET.findall(text)):
@@ -1972,7 +2162,7 @@ class Catalog:
                 yield from self._find_in_word(word, directory)
 
     def locations(self, path: str, directory: str) -> list[str]:
-        """Where a path may lead, best first: from the naming file, from the folder, or through the folder."""
+        """Return where a path may lead, best first: from the naming file, from the folder, or by the folder's name."""
         locations = [path]
         if directory:
             locations.insert(0, posixpath.join(directory, path))
@@ -1985,10 +2175,11 @@ class Catalog:
         return [posixpath.normpath(location) for location in locations]
 
     def find_stem(self, stem: str, directory: str) -> Candidates:
+        """Return the files that fit a name without `.md`, ignoring case and separators."""
         return self.find_file(stem + ".md", directory, loose_form)
 
     def find_wikilink(self, link: str, directory: str) -> Candidates:
-        """By stem, else by frontmatter `name:`, else by stem less its type."""
+        """Return the files that fit a wikilink: by stem, else by frontmatter `name:`, else by stem without its type."""
         stems = wikilink_stems(link)
         for stem in stems:
             if candidates := self.find_stem(stem, directory):
@@ -1999,7 +2190,7 @@ class Catalog:
         return ()
 
     def find_written(self, written: str, directory: str) -> Candidates:
-        """A file name, or a bare stem of several words, as Markdown spells it."""
+        """Return the files that fit a file name, or a bare stem of several words, as Markdown spells it."""
         if len(written) > MAX_PATH:
             return ()
         if "\\_" in written:  # Markdown's escape, unless it turns out to be a Windows path
@@ -2014,12 +2205,15 @@ class Catalog:
         return ()
 
     def find_file(self, path: str, directory: str, loosest: NameFold = caseless) -> Candidates:
-        """What lies at the first location that holds anything, else in any subfolder. An exact match comes first."""
-        # Most words name no file, so that is worth knowing at once.
+        """Return the files at the first of a path's `locations` that has any, else those of that name in any subfolder.
+
+        An exact match beats a match by the `loosest` fold.
+        """
+        # Most words name no file, and this finds that out quickly.
         if loose_form(base_name(path)) not in self.by_base_name(loose_form):
             return ()
         locations = self.locations(path, directory)
-        if locations[0] in self.paths:  # to the letter, even if another name is the same in NFC
+        if locations[0] in self.paths:  # an exact match wins, even if another name is the same in NFC
             return [locations[0]]
         for fold in nfc, loosest:
             for location in locations:
@@ -2031,10 +2225,11 @@ class Catalog:
         return ()
 
     def _by_base_name(self, fold: NameFold) -> dict[str, list[str]]:
+        """Group the folder's files by their base names, folded in this way."""
         return group_by(lambda path: fold(base_name(path)), self.paths)
 
     def _find_untyped(self, stem: str) -> Candidates:
-        """The notes, in any subfolder, whose names are a type and then this loose stem."""
+        """Return the notes, in any subfolder, whose names are a type such as `feedback_` and then this loose stem."""
         candidates: list[str] = []
         if stem:
             for note_type in NOTE_TYPES:
@@ -2042,7 +2237,7 @@ class Catalog:
         return candidates
 
     def _find_in_word(self, word: str, directory: str) -> Iterator[Candidates]:
-        """What the whole word names or, failing that, what each of its pieces does."""
+        """Yield the files that fit a whole word or, if none does, those that fit each of its pieces."""
         if candidates := self._find_word(word, directory):
             yield candidates
             return
@@ -2050,9 +2245,10 @@ class Catalog:
             yield self._find_word(piece, directory)
 
     def _find_word(self, word: str, directory: str) -> Candidates:
+        """Return the files that fit a word, once its anchor and punctuation are stripped. A glob fits none."""
         name = word.partition("#")[0].rstrip(".?\\")
         unwrapped = name.lstrip("{").rstrip(".?*_}")
-        if is_markdown(unwrapped):  # only after `.md` is it certain that these are no part of the name
+        if is_markdown(unwrapped):  # only after `.md` is it certain that this punctuation is no part of the name
             name = unwrapped
         if "*" in name:
             return ()
@@ -2068,7 +2264,8 @@ class Catalog:
         done = 0
         for extension in re.finditer(r"\.[mM][dD]", text):
             last_letter = text[extension.start() - 1]
-            if last_letter.isascii() and last_letter.lower() not in self.odd_last_letters:  # a quick way out
+            # A shortcut: no unusual name ends in this letter.
+            if last_letter.isascii() and last_letter.lower() not in self.odd_last_letters:
                 continue
             end = extension.end()
             earliest = max(done, end - self.longest_odd_spelling)
@@ -2084,25 +2281,26 @@ class Catalog:
 
 
 class Prefilter:
-    """Drops the lines that cannot name one of some notes. It changes the speed of a scan, and never its answer.
+    """Drops the lines of a text that cannot name any of some notes. It speeds a scan up, and never changes its answer.
 
-    A search for separators (`-` and `_`) is quick, and nearly every name has one. So take the tail of each
-    word, from its first separator on, and keep the line if some note's name has that tail, or if it holds a wikilink.
+    A search for separators (`-` and `_`) is quick, and nearly every name has one. A word's tail is its part from
+    the first separator on. A line is kept if it has the tail of some note's name, or a wikilink.
 
-    All of this works on a text's shape, in which `_?` is a tail that always counts as a match.
+    All of this works on a text's shape: its bytes with case and separators folded. In a shape, `_?` is a tail that
+    always counts as a match.
     """
 
     # Case and separators are folded, and `?` stands for the characters that only the grammar can judge.
     UNSURE = b"\\" + bytes(range(0x80, 0x100))
     SHAPE = bytes.maketrans(b"-" + UNSURE, b"_" + b"?" * len(UNSURE)).lower()
     TAIL = re.compile(rb"_[a-z0-9?]+(?:_[a-z0-9?]+)*")
-    PLAIN_WIKILINK = re.compile(rb"\[\[(?:([a-z0-9_]+)\]\])?")  # of any other wikilink, it gives an empty name
-    MAX_SHAPE = 60_000  # the tails of a longer one could take too much memory
+    PLAIN_WIKILINK = re.compile(rb"\[\[(?:([a-z0-9_]+)\]\])?")  # for any other wikilink, the name is empty
+    MAX_SHAPE = 60_000  # the tails of a longer shape could take too much memory
 
     def __init__(self, titles: dict[str, str]) -> None:
-        """`titles` is as for a Catalog."""
+        """Collect the tails of these notes' names. `titles` is as for a Catalog."""
         self.titles = titles
-        self.signs = {b"%"}  # of a pointer that may show no separator; in a shape, each becomes `_?`
+        self.signs = {b"%"}  # signs of a name that may have no separator; in a shape, each becomes `_?`
         spellings = []
         for path in (ARCHIVE, *titles):
             stem = caseless(stem_of(base_name(path)))
@@ -2115,7 +2313,7 @@ class Prefilter:
 
     @cached_property
     def wikilinks(self) -> set[bytes]:
-        """What a wikilink may call these notes: by stem, by stem less its type, or by title."""
+        """The names by which a wikilink may call these notes: the stem, the stem without its type, or the title."""
         names = [""]
         for path, title in self.titles.items():
             stem = loose_form(stem_of(base_name(path)))
@@ -2123,7 +2321,7 @@ class Prefilter:
         return {name.encode("utf-8", "replace") for name in names}
 
     def keep(self, text: bytes) -> bytes:
-        """The lines of a UTF-8 text that are worth a scan."""
+        """Return only those lines of a UTF-8 text that may name one of the notes."""
         shape = self._shape_of(text).replace(b"[[", b"_?")
         kept = BytesIO()
         for line, line_shape in zip(BytesIO(text), BytesIO(shape)):
@@ -2132,17 +2330,22 @@ class Prefilter:
         return kept.getvalue()
 
     def passes(self, text: bytes) -> bool:
-        """Whether a text as a whole is worth a scan. Most notes hold wikilinks, so here those are looked up."""
+        """Tell whether a text as a whole may name one of the notes.
+
+        Most notes hold wikilinks, so here a plain wikilink counts only if it fits one.
+        """
         shape = self._shape_of(text)
         return self._has_a_tail(shape) or not self.wikilinks.isdisjoint(self.PLAIN_WIKILINK.findall(shape))
 
     def _shape_of(self, text: bytes) -> bytes:
+        """Return a text's shape, with `_?` in place of each sign of a name that may have no separator."""
         shape = text.translate(self.SHAPE)
         for sign in self.signs:
             shape = shape.replace(sign, b"_?")
         return shape
 
     def _has_a_tail(self, shape: bytes) -> bool:
+        """Tell whether a shape holds the tail of some note's name, or one that only a full scan can judge."""
         if len(shape) > self.MAX_SHAPE:
             return True
         tails = self.TAIL.findall(shape)
@@ -2164,19 +2367,20 @@ ARCHIVE_ADVICE = (
 EARLIER_ADVICE = (
     f"Notes that the loaded part of {INDEX} does not name. This file is regenerated, so edit the notes instead."
 )
-# As in - `a.md`: its description. That may be clipped, with three dots at most; a longer one is not ours.
+# An entry, as in - `a.md`: its description. A description longer than we would write is not ours.
 ENTRY = rf"- `([^`]+\.[mM][dD])`(?::.{{0,{len(' ...') + MAX_DESCRIPTION}}})?\s*$"
 NO_DESCRIPTION = "(no description)"
 HEADER = "\n".join([MARK, ARCHIVE_TITLE, "", *ARCHIVE_ADVICE, ""])
 
-# Spelled out, because what Python knows of a character depends on its version.
+# These characters are listed by number, because what Python knows of a character depends on its version.
 CONTROL = r"[\0-\x1f\x7f-\x9f\u2028-\u202e\u2066-\u2069\ud800-\udfff\ufeff]"
 INVISIBLE = r"""(?x)
       (?P<flag> \U0001f3f4 \U000e0067 \U000e0062 [\U000e0061-\U000e007a]{3} \U000e007f )  # of Wales, say: it stays
     | [\xad\u034f\u061c\u115f\u1160\u17b4\u17b5\u180e\u200b\u200e\u200f\u2060-\u2065\u206a-\u206f]
     | [\u3164\uffa0\ufff0-\ufffb\U0001bca0-\U0001bca3\U0001d173-\U0001d17a\U000e0000-\U000e0fff]
 """
-NEEDLESS_JOINER = r"(?<![^\0-\x7f\u200c\u200d])[\u200c\u200d]"  # no letter or emoji that may need it comes before
+# A joiner that follows no letter or emoji which may need it.
+NEEDLESS_JOINER = r"(?<![^\0-\x7f\u200c\u200d])[\u200c\u200d]"
 HARMLESS_BY_MARKUP = {"<!--": "&lt;!--", "-->": "--&gt;", "```": "'''", "~~~": "~ ~ "}
 
 DATE = r"""(?ax)
@@ -2190,7 +2394,7 @@ DATE = r"""(?ax)
 
 
 def as_plain_text(text: str) -> str:
-    """Note text on one line, with nothing in it that hides, or that opens a comment or a fence."""
+    """Return a note's text on one line, without invisible characters or anything that opens a comment or a fence."""
     if not text.isascii():
         text = re.sub(INVISIBLE, r"\g<flag>", text)
         text = re.sub(NEEDLESS_JOINER, "", text)
@@ -2201,7 +2405,7 @@ def as_plain_text(text: str) -> str:
 
 
 def first_readable(candidates: Iterable[str]) -> str:
-    """The first of these texts that says anything, clipped."""
+    """Return the first of these texts that is not empty, as plain text and clipped, or else NO_DESCRIPTION."""
     for candidate in candidates:
         if "\0" in candidate:  # UTF-16 that no BOM marks would come out as garbage
             break
@@ -2214,7 +2418,11 @@ def first_readable(candidates: Iterable[str]) -> str:
 
 
 def describe_notes(folder: Folder) -> dict[str, str]:
-    """Each note's description, else its first line that is no boilerplate, else its first line."""
+    """Return the text for each note's entry in the archive.
+
+    That is its description, else its first line that no other note has, else its first line. A note that is an
+    untrusted symlink is never quoted.
+    """
     descriptions = {}
     openings = {}
     for name, frontmatter in folder.notes.items():
@@ -2233,7 +2441,10 @@ def describe_notes(folder: Folder) -> dict[str, str]:
 
 
 def seconds_of(text: str) -> float:
-    """The first date in a text as a number to sort by, or else 0. One without a zone counts as UTC."""
+    """Return the first date in a text as seconds to sort by, or 0 if there is none.
+
+    A time with no zone counts as UTC.
+    """
     found = re.search(DATE, text)
     if not found:
         return 0
@@ -2256,7 +2467,7 @@ def seconds_of(text: str) -> float:
 
 
 def is_standing_rule(name: str, frontmatter: str) -> bool:
-    """Whether a note's type is feedback or user: by its frontmatter, or else by its name."""
+    """Tell whether a note's type is feedback or user: by its frontmatter, or else by its name."""
     stated_type = field_text(field_in(frontmatter, "type")).lower()
     if stated_type in NOTE_TYPES:
         return stated_type in ("feedback", "user")
@@ -2264,7 +2475,7 @@ def is_standing_rule(name: str, frontmatter: str) -> bool:
 
 
 def archive_order(folder: Folder, name: str) -> tuple[bool, float, str]:
-    """A key that puts standing rules first, then the newest. It never depends on a file's time stamp."""
+    """Return a sort key that puts standing rules first, then the newest notes. A file's time stamp never counts."""
     frontmatter = folder.notes[name]
     if name in folder.unquoted:
         frontmatter = ""
@@ -2273,7 +2484,7 @@ def archive_order(folder: Folder, name: str) -> tuple[bool, float, str]:
 
 
 def spell(folder: Folder, name: str) -> str:
-    """A note's name as it is, or percent-encoded where it would break its line or be misread."""
+    """Return a note's name for its entry: as it is, or percent-encoded if it would break its line or be misread."""
     if re.fullmatch(r"[A-Za-z0-9]+(?:[-_][A-Za-z0-9]+)*\.md", name):
         return name
     if not re.search(f"{CONTROL}|`|<!--", name) and folder.named_in(f"`{name}`") == {name}:
@@ -2285,7 +2496,10 @@ def spell(folder: Folder, name: str) -> str:
 
 
 def draft_archive(folder: Folder, load: LoadedIndex) -> str:
-    """The header and the entries that go with this index. One read may show only its start, so the order matters."""
+    """Return the archive's header, and an entry for each note that this loaded index does not name.
+
+    One read may show only the start, so the notes that would be buried come first.
+    """
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
     unnamed.sort(key=lambda name: (name in routes, archive_order(folder, name)))
@@ -2296,7 +2510,7 @@ def draft_archive(folder: Folder, load: LoadedIndex) -> str:
 
 
 def with_others_text(own_text: str, old_lines: Iterable[ArchiveLine]) -> bytes:
-    """A whole archive: our text, and then what others had added to the old one."""
+    """Return the bytes of a whole archive: our text, and then what others had added to the old archive."""
     text = own_text
     if carried := text_to_carry(old_lines):
         text += f"\n{carried}\n"
@@ -2309,7 +2523,7 @@ def with_others_text(own_text: str, old_lines: Iterable[ArchiveLine]) -> bytes:
 
 
 MAX_OPENING = 4096  # bytes of an archive in which to look for our mark
-FOUND_UNDER = "- Found under"  # it opens the line that says where a remark stood, which is theirs from then on
+FOUND_UNDER = "- Found under"  # opens the line that says where a remark stood; later runs label it "theirs"
 THE_HEADER = "the header"
 
 # Only "ours" is certain, and so only such a line may leave the archive without being kept among the backups.
@@ -2332,43 +2546,49 @@ BLOCK = rf"""(?mx) ^ (?:
 
 
 class ArchiveLine(NamedTuple):
+    """A line of our archive, and whose it seems to be."""
+
     label: LineLabel
     text: str
     item: str | None = None  # the name that its list item opens with
 
     @property
     def is_entry(self) -> bool:
-        """Whether it is one of ours or seems to be, however outdated."""
+        """Whether the line belongs to an entry of ours or seems to, however outdated."""
         return self.item is not None and self.label != "theirs"
 
 
 class ArchiveLayout(NamedTuple):
-    """What a formatter has made of an archive, if any has."""
+    """How an archive is laid out now, which a Markdown formatter may have changed."""
 
     is_wrapped: bool
     bullet: str
 
 
 def is_ours(archive: bytes | None) -> bool:
-    """Whether the archive starts with our mark. A merge may have put a conflict marker above it."""
+    """Tell whether an archive starts with our mark. A merge may have put a conflict marker above the mark."""
     start = with_unix_newlines(decode((archive or b"")[:MAX_OPENING]))
     return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
 
 
 def archive_text(archive: bytes | None) -> str:
-    """The text of our archive, and nothing of another's."""
+    """Return an archive's text, or "" if there is no archive or we did not make it."""
     if archive is None or not is_ours(archive):
         return ""
     return exact_text(archive)
 
 
 def listed_names(archive: bytes | None) -> Collection[str]:
+    """Return the names in our archive's entries, in their order and as they are spelled there."""
     entries = map(re.compile(ENTRY).match, without_fences(archive_text(archive)).split("\n"))
     return dict.fromkeys(entry[1] for entry in entries if entry)
 
 
 def layout_of(text: str) -> ArchiveLayout:
-    """The header's long lines show whether it was wrapped, and the first entry shows the bullet."""
+    """Find an archive's layout.
+
+    The header's long lines show whether it was wrapped, and the first entry shows the bullet.
+    """
     is_wrapped = False
     if advice := re.search(rf"(?m)^(?:{ANY_ADVICE}).*", text):
         is_wrapped = "\n" in advice[0] or single_spaced(advice[0]) not in (*ARCHIVE_ADVICE, EARLIER_ADVICE)
@@ -2378,12 +2598,12 @@ def layout_of(text: str) -> ArchiveLayout:
 
 
 def without_formatters_escapes(text: str) -> str:
-    """Less the backslashes that a formatter adds, and the percent escapes that it puts into links."""
+    """Remove the backslashes that a Markdown formatter adds, and decode the percent escapes that it puts into links."""
     return as_path(text.replace("\\", ""))
 
 
 def unformatted(entry: str) -> str:
-    """What no formatter changes of an entry."""
+    """Reduce an entry to what no formatter changes, so that two versions of it can be compared."""
     words = without_formatters_escapes(entry[1:]).split()  # less the bullet
     return "".join(words).replace("`", "").replace("*", "_")
 
@@ -2391,7 +2611,10 @@ def unformatted(entry: str) -> str:
 def label_item(
     folder: Folder, name: str, lines: list[str], layout: ArchiveLayout, is_below_entries: bool
 ) -> list[ArchiveLine]:
-    """A list item that opens with a name. Its first lines may be an entry, and the others are then a remark."""
+    """Label each line of a list item that opens with a note's name.
+
+    Its first lines may be our entry, and the rest is then someone's remark.
+    """
     todays_entry = None
     if description := folder.descriptions.get(name) or folder.descriptions.get(as_path(name)):
         todays_entry = unformatted(f"- `{name}`: {description}")
@@ -2404,24 +2627,26 @@ def label_item(
 def label_and_length(
     lines: list[str], todays_entry: str | None, layout: ArchiveLayout, is_below_entries: bool
 ) -> tuple[LineLabel, int]:
-    """The label of an item's first lines, and how many lines it holds for."""
+    """Return the label for the start of a list item, and the number of lines that get this label."""
     for length in range(1, len(lines) + 1):
         if unformatted("".join(lines[:length])) == todays_entry:
             return "ours", length
 
-    # It is not what we would write today, so all that we can go by is its form.
+    # The item is not what we would write today, so only its form can tell whose it is.
     has_remark_joined = layout.is_wrapped and todays_entry and unformatted("".join(lines)).startswith(todays_entry)
     if has_remark_joined:
         return "theirs", len(lines)
-    if layout.is_wrapped:  # then no line of it can be told from the entry
+    if layout.is_wrapped:  # in a wrapped item, a remark cannot be told from the entry
         return label_by_form("\n".join(lines), layout), len(lines)
-    was_carried_over_whole = is_below_entries and len(lines) > 1  # as an entry is that has a remark joined to it
+    # An earlier run carried over an entry that had a remark joined to it.
+    was_carried_over_whole = is_below_entries and len(lines) > 1
     if was_carried_over_whole:
         return "theirs", len(lines)
     return label_by_form(lines[0], layout), 1
 
 
 def label_by_form(text: str, layout: ArchiveLayout) -> LineLabel:
+    """Label a list item by its form alone: "outdated" if exactly an entry's, "doubtful" if nearly, else "theirs"."""
     if re.fullmatch(ENTRY, text):
         return "outdated"
     unwrapped = "-" + single_spaced(without_formatters_escapes(text))[1:]
@@ -2431,7 +2656,10 @@ def label_by_form(text: str, layout: ArchiveLayout) -> LineLabel:
 
 
 def label_lines(folder: Folder) -> list[ArchiveLine]:
-    """Each line of our archive as it was read, and whose it seems to be. A line in a fence is never taken for ours."""
+    """Return each line of our archive, labelled with whose it seems to be.
+
+    A line in a fence is never taken for ours.
+    """
     text = archive_text(folder.archive)
     lines = label_blocks(folder, without_fences(text), layout_of(text))
     has_older_scripts_header = not re.search(ANY_ADVICE, text) and listed_names(folder.archive)
@@ -2441,10 +2669,11 @@ def label_lines(folder: Folder) -> list[ArchiveLine]:
 
 
 def label_blocks(folder: Folder, text: str, layout: ArchiveLayout) -> list[ArchiveLine]:
+    """Go through an archive's header, list items, conflict markers and other text, and label each line."""
     labelled: list[ArchiveLine] = []
     in_conflict = False
     has_entries = False
-    is_below_entries = False  # a blank line has ended them, and none of ours has come since
+    is_below_entries = False  # a blank line has ended the entries, and no entry of ours has come since
     for block in re.finditer(BLOCK, text + "\n"):
         lines = block[0].split("\n")[:-1]
         is_conflicts_middle = in_conflict and lines == ["======="]  # any other such line underlines a heading
@@ -2467,14 +2696,20 @@ def label_blocks(folder: Folder, text: str, layout: ArchiveLayout) -> list[Archi
 
 
 def mark_header_doubtful(lines: list[ArchiveLine]) -> list[ArchiveLine]:
-    """We do not know an older script's wording, so whatever stands above its first list item may be that."""
+    """Label as "doubtful" the lines above the first list item that are not ours.
+
+    They may be the header of an older script, whose wording we do not know.
+    """
     header = list(takewhile(lambda line: not re.match(BULLET, line.text), lines))
     doubted = [line if line.label == "ours" else ArchiveLine("doubtful", line.text) for line in header]
     return doubted + lines[len(header) :]
 
 
 def starts_of_others_text(lines: list[ArchiveLine]) -> dict[int, str | None]:
-    """For each line that starts some text of theirs below ours: what it is a remark on, if it is one."""
+    """Find where others' text starts below a line of ours, and map each such line's position to what it is a remark on.
+
+    The value is None for text that stands alone.
+    """
     last_entry = max((number for number, line in enumerate(lines) if line.is_entry), default=0)
     starts: dict[int, str | None] = {}
     ours_above = None
@@ -2494,7 +2729,10 @@ def starts_of_others_text(lines: list[ArchiveLine]) -> dict[int, str | None]:
 
 
 def with_remarks_named(lines: list[ArchiveLine]) -> list[ArchiveLine]:
-    """Above each remark put a line such as "- Found under the entry for `a.md`:", or it would read as on another."""
+    """Put a line such as "- Found under the entry for `a.md`:" above each remark.
+
+    Otherwise a remark that moves to the archive's end would seem to be about another note.
+    """
     starts = starts_of_others_text(lines)
     named = []
     in_remark = False
@@ -2510,7 +2748,7 @@ def with_remarks_named(lines: list[ArchiveLine]) -> list[ArchiveLine]:
 
 
 def text_to_carry(lines: Iterable[ArchiveLine]) -> str:
-    """What others added to our archive, as they wrote it, less the empty lines at its start and end."""
+    """Return what others added to our archive, as they wrote it, without the empty lines at its start and end."""
     carried = "\n".join(line.text for line in lines if line.label == "theirs")
     if carried.isspace():
         return ""
@@ -2518,7 +2756,10 @@ def text_to_carry(lines: Iterable[ArchiveLine]) -> str:
 
 
 def lines_to_keep(lines: Iterable[ArchiveLine], new_archive: bytes | None) -> list[ArchiveLine]:
-    """What leaves the archive and cannot be made again. Blank lines count only among others that leave."""
+    """Return the lines that leave the archive and cannot be made again, for a backup.
+
+    Leading blank lines are dropped.
+    """
     labels_that_go: tuple[LineLabel, ...] = ("outdated", "doubtful")
     if not is_ours(new_archive):
         labels_that_go += ("theirs",)
@@ -2550,7 +2791,7 @@ OUR_LINE = rf"""(?x)
 """
 COMMENT_LINES = r"<!--[\s\S]*?(?:-->.*\n?|\Z)"
 ABOVE_TITLE = rf"[ \t\r]*\n|{COMMENT_LINES}"  # a blank line or a comment
-TITLE = r"(?:# .*|\w.*\n=+[ \t\r]*)(?:\n|\Z)"  # in either style
+TITLE = r"(?:# .*|\w.*\n=+[ \t\r]*)(?:\n|\Z)"  # a title, with `#` or underlined
 INDENTED_LINE = rf"[ \t]+{COMMENT_LINES}|[ \t].*\n?|\r?\n"  # an indented comment counts whole; or a blank line
 LINE_WITHOUT_BULLET = r"(?![-*+] ).+\n?|\n"
 
@@ -2561,7 +2802,10 @@ def has_our_line(index: bytes | None) -> bool:
 
 
 def without_our_lines(text: str, start: int = 0) -> str:
-    """Take our lines out from `start` on, each with its line end or, if it has none, the one before it."""
+    """Remove our pointer lines from `start` on.
+
+    Each goes with its line end or, if it has none, with the one before it.
+    """
     kept = []
     position = 0
     for line in re.compile(OUR_LINE + r"(?P<line_end>\r\n|\r|\n)?").finditer(text, start):
@@ -2573,7 +2817,7 @@ def without_our_lines(text: str, start: int = 0) -> str:
 
 
 def skip_all(pattern: str, text: str, position: int) -> int:
-    """The position after the pattern has matched here as many times in a row as it can."""
+    """Return the position in a text after as many matches of a pattern as follow each other from `position`."""
     compiled = re.compile(pattern)
     while match := compiled.match(text, position):
         position = match.end()
@@ -2581,7 +2825,7 @@ def skip_all(pattern: str, text: str, position: int) -> int:
 
 
 def body_line_start(text: str) -> int:
-    """The start of the first whole line below any frontmatter."""
+    """Return the position of the first whole line below an index's frontmatter, or 0 if it has none."""
     body_start = frontmatter_end(text)
     line_start = text.rfind("\n", 0, body_start) + 1
     if text[line_start:body_start].strip():  # the frontmatter closes in this very line
@@ -2590,7 +2834,7 @@ def body_line_start(text: str) -> int:
 
 
 class IndexText:
-    """An index as text that can be encoded again byte for byte."""
+    """An index decoded for editing, in such a way that its other bytes come back unchanged."""
 
     def __init__(self, data: bytes) -> None:
         self.codec = codec_of(data)
@@ -2608,7 +2852,7 @@ class IndexText:
         self.without_pointer = self._encode(self._other_text)
 
     def placements(self) -> Iterator[bytes]:
-        """The index with one pointer in it, for each place where that may stand, best first."""
+        """Yield the index's bytes with one pointer line, once for each place where that may stand, best first."""
         if self.our_line:
             start, end = self.our_line.span()
             updated = self.text[:start] + POINTER + self.text[end:]
@@ -2624,7 +2868,7 @@ class IndexText:
             yield self._encode(text[:position] + self._line_after(text[:position]) + text[position:])
 
     def _line_after(self, before: str) -> str:
-        """The pointer with one line end, in the style of the index's first."""
+        """Return the pointer line to insert after the text `before`, with a line end in the index's own style."""
         newline = "\n"
         if re.match(r".*\r\n", self.text):
             newline = "\r\n"
@@ -2639,12 +2883,15 @@ class IndexText:
 
 
 def dropped_words(index: bytes) -> list[str]:
-    """All that a project's index has in frontmatter and in top-level comments, wherever the cut falls."""
+    """Return the words in an index's frontmatter and top-level comments, which the client drops."""
     return " ".join(text for zone, text in split_dropped(decode(index)) if zone in DROPPED_ZONES).split()
 
 
 def place_pointer(folder: Folder, index: IndexText) -> bytes:
-    """The index with the pointer where it loads, and where it neither hides a line nor uncovers one."""
+    """Return the index with the pointer in a place where it loads, and neither hides nor uncovers another line.
+
+    Raise ReachError if there is no such place.
+    """
     dropped = dropped_words(index.without_pointer)
     for placed in index.placements():
         load = folder.load_with_cut(placed, "bytes")
@@ -2657,11 +2904,12 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
 
 
 def users_lines(load: LoadedIndex, *zones: Zone) -> list[IndexPart]:
+    """Return the index lines in these zones, without blank lines and our pointer."""
     return [line for line in load.lines_in(*zones) if not re.match(OUR_LINE, line.text)]
 
 
 def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool) -> PlanDetails:
-    """`after` is what the client will load."""
+    """Work out what a plan adds, drops, carries over and pushes past the cut. `after` is the index as it will load."""
     pushed = users_lines(folder.real_load, "loaded")[len(users_lines(after, "loaded")) :]
     leftovers = []
     if undo and plan.new_archive is None:
@@ -2695,6 +2943,7 @@ def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool) -> 
 
 
 def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
+    """Return what a plan would do, without writing. Refuse a plan whose archive would leave notes buried."""
     new_load = folder.load_of(plan.new_index, folder.unit)
     after = folder.reach_with(new_load, plan.new_archive)
     real_load = client_load(folder, plan.new_index, new_load)
@@ -2728,7 +2977,7 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
 
 
 class FindingWording(NamedTuple):
-    """Of a finding that a folder can have many times: the fact for one and for many, and what to do."""
+    """The words for a finding that a folder can have many times: the fact for one and for many, and what to do."""
 
     one: str
     many: str
@@ -2791,7 +3040,7 @@ def file_and_line(file: str, line: int | None) -> str:
 
 
 def new_finding(code: Code, fact: str, advice: str, *spots: Spot, file: str = INDEX) -> Finding:
-    """The fact and the advice name no note. The finding's line is that of its first spot."""
+    """Build a finding, whose line is that of its first spot. The fact and the advice must name no note."""
     if not spots:
         return Finding(code, file, None, f"{fact}. {advice}", False, fact, spots, advice)
     details = "; ".join(f"{file_and_line(file, spot.line)}, {spot.text}" for spot in spots)
@@ -2813,13 +3062,14 @@ NOT_TEXT = new_finding(
 
 
 def repeatable_finding(code: Code, file: str, line: int | None, text: str) -> Finding:
+    """Build one finding of a code in WORDING_BY_CODE. It is marked private, as it may name a note."""
     wording = WORDING_BY_CODE[code]
     finding = new_finding(code, f"1 {wording.one}", wording.advice, Spot(line, text), file=file)
     return finding._replace(private=True)
 
 
 def past_cut_wording(imported_by: str | None, lines: int = 1) -> str:
-    """What becomes of index lines past the cut, as the end of a sentence about them."""
+    """Return the words that end a sentence about index lines past the cut, such as "do not load"."""
     if imported_by and lines == 1:
         return "loads only through the import"
     if imported_by:
@@ -2830,11 +3080,12 @@ def past_cut_wording(imported_by: str | None, lines: int = 1) -> str:
 
 
 def lost_lines_text(lines: int, imported_by: str | None) -> str:
+    """Return a clause such as "3 lines of MEMORY.md do not load"."""
     return f"{counted(lines, 'line')} of {INDEX} {past_cut_wording(imported_by, lines)}"
 
 
 def file_or_note(folder: str, file: str) -> str:
-    """A file's path, unless that would give away the name of a note in this folder."""
+    """Return a file's path, or just "a note" if the file lies in this folder, so that no note's name is given away."""
     if lies_in(real_path_of(file), real_path_of(folder)):
         return "a note"
     return file
@@ -2870,7 +3121,7 @@ LINK_PATH = r"""(?ix)
     ( [^\s:<>"] [^:<>"]*? \.md )                                        # a path, which is no URL,
     (?: $ | [>\#] | \s+ (?: ["'(] | $ ) )                               # up to its end, anchor or title
 """
-OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # how a path starts that is not inside the folder
+OUTSIDE = r"[/\\$]|~/|\.\./|\w+:/"  # the start of a path that is not inside the folder
 MARKS_BEFORE_ENTRY = r"<\w+>|\[[xX]\]|[\d_\u2139]"  # tags, a ticked box, numbers, and an emoji that counts as a letter
 OPENS_ITEM = r"[\s>]*(?:[-*+][ \t]|\d+[.)][ \t]|#+ |<li>)|.*\|"  # a list item, a heading or a table cell
 ANY_BULLET = r"(?:[-+]|=>|[^\0-\x7f\s])(?!\d)"  # a dash, an arrow, an emoji or any other symbol, but for SENTENCE_MARKS
@@ -2879,7 +3130,7 @@ SENTENCE_MARKS = r"[\xa7\xab\u2018-\u201f\u2026\u2039\u3001\u3002\u3008-\u3011\u
 ENDS_TEXT = r"[\s>]*(?:#+ |\||<.*>\s*$)|[-=*_>\s]*$"  # a heading, a table row or a tag; a blank line or a rule
 LIKE_ENTRY = r"[*_]*(?:\s*(?:[:\uff1a\u2013\u2014]|$)|\s+- )"  # after a link: nothing, or as in [a](a.md): what it says
 LIKE_SENTENCE = r"[*_]*[,.;)\u3001\u3002\uff0c]"  # as in [a](a.md), oldest first
-SENTENCE_ENDS = tuple(".:!?*\u3002\uff1a")  # or a label's, as in **Rules**
+SENTENCE_ENDS = tuple(".:!?*\u3002\uff1a")  # also the end of a label, as in **Rules**
 
 
 class IndexLink(NamedTuple):
@@ -2887,14 +3138,14 @@ class IndexLink(NamedTuple):
 
     line: int
     shown: str
-    path: str  # that it asks for; of a wikilink, the stem
+    path: str  # the path that it asks for or, for a wikilink, the stem
     candidates: Candidates
     is_wikilink: bool
     is_entry: bool
 
 
 def opening_link(line: str) -> re.Match[str] | None:
-    """A line's first link, if no word comes before it in that line or its table cell."""
+    """Return a line's first link, if no word comes before it in that line or in its table cell."""
     link = re.search(INDEX_LINK, line)
     if link is None or link["definition"] is not None:
         return None
@@ -2905,9 +3156,9 @@ def opening_link(line: str) -> re.Match[str] | None:
 
 
 def entry_lines(lines: Sequence[str]) -> set[int]:
-    """The number of each line whose first link is an entry."""
+    """Return the numbers of the index lines that are entries: those that open with a link, and continue no sentence."""
     entries = set()
-    bare_lines = {}  # by number, those that open with a link and are no list item, each by its text after that link
+    bare_lines = {}  # for each line that opens with a link and is no list item: its number, and its text after the link
     for number, line in enumerate(lines, 1):
         link = opening_link(line)
         if link is None:
@@ -2935,14 +3186,18 @@ def entry_lines(lines: Sequence[str]) -> set[int]:
 
 
 def starts_bare_list(above: str, rest: str, rest_below: str | None) -> bool:
-    """Whether a line in the form of an entry has another below it, or describes its link under a finished sentence."""
+    """Tell whether a line that opens with a link, and has no bullet, starts a list of entries.
+
+    It does if the next line looks like an entry too, or if it describes its link and the line `above` ends a
+    sentence. `rest` and `rest_below` are the text after the link in this line and in the next.
+    """
     if rest_below is not None and re.match(LIKE_ENTRY, rest_below):
         return True
     return ends_sentence(above) and bool(rest.strip(BLANKS + "*_"))
 
 
 def reads_alike(rest_above: str, rest: str) -> bool:
-    """Whether words follow two links as they do in two entries, rather than in the start and the end of a sentence."""
+    """Tell whether the texts after the links of two adjacent lines read like two entries, and not like one sentence."""
     if re.match(LIKE_ENTRY, rest_above) or re.match(LIKE_SENTENCE, rest):
         return False
     return ends_sentence(rest_above) == ends_sentence(rest)
@@ -2953,7 +3208,10 @@ def ends_sentence(text: str) -> bool:
 
 
 def index_links(folder: Folder) -> Iterator[IndexLink]:
-    """Each wikilink, and each Markdown link to a .md file, outside code."""
+    """Yield each wikilink in the index, and each Markdown link to a .md file.
+
+    Code, comments and frontmatter are skipped.
+    """
     body = []
     for part in folder.load.parts:
         if part.zone in BODY_ZONES:
@@ -2975,7 +3233,7 @@ def index_links(folder: Folder) -> Iterator[IndexLink]:
 
 
 def is_spelled_right(folder: Folder, link: IndexLink, note: str) -> bool:
-    """Whether a link gives the path of the note that it finds. A wikilink need not, but the client reads any other."""
+    """Tell whether a link gives the right path to its note, so that the agent can open it. A wikilink needs no path."""
     if link.is_wikilink or link.path == note:
         return True
     readings = {link.shown, link.path, as_path(re.sub(ESCAPED_UNDERSCORE, "_", link.shown))}
@@ -2983,7 +3241,7 @@ def is_spelled_right(folder: Folder, link: IndexLink, note: str) -> bool:
 
 
 def is_dead(folder: Folder, link: IndexLink) -> bool:
-    """Whether a link that opens no note was meant for one. Other links lead elsewhere, which is normal."""
+    """Tell whether a link that opens no note was meant for a note. Other such links lead elsewhere, which is normal."""
     if link.is_wikilink:
         return link.is_entry and not re.match(OUTSIDE, link.path) and not os.path.exists(folder.path(link.path))
     inside = [location for location in folder.catalog.locations(link.path, "") if not re.match(OUTSIDE, location)]
@@ -2999,7 +3257,7 @@ def is_dead(folder: Folder, link: IndexLink) -> bool:
 
 
 def sameness_key(path: str) -> str:
-    """What stays of a name when its note is moved, or its case, separators or type change."""
+    """Return a key for a note's name that stays the same when it is moved, or its case, separators or type change."""
     stem = loose_form(stem_of(base_name(path)))
     first_word, _, rest = stem.partition("_")
     if rest and first_word in NOTE_TYPES:
@@ -3008,6 +3266,7 @@ def sameness_key(path: str) -> str:
 
 
 def link_findings(folder: Folder) -> Iterator[Finding]:
+    """Yield the `duplicate-entry` and `dead-link` findings of the index."""
     first_lines: dict[str, int] = {}
     dead = []
     for link in index_links(folder):
@@ -3021,13 +3280,14 @@ def link_findings(folder: Folder) -> Iterator[Finding]:
             first_line = first_lines.setdefault(note, link.line)
             if first_line != link.line:
                 yield repeatable_finding("duplicate-entry", INDEX, link.line, f"{note}, as in line {first_line}")
-    if is_archive_missing(folder):  # that has a finding of its own, which needs no edit of the index
+    if is_archive_missing(folder):  # a missing archive has its own finding, which needs no edit of the index
         dead = [link for link in dead if ARCHIVE not in link.candidates]
     if dead:
         yield from dead_link_findings(folder, dead)
 
 
 def dead_link_findings(folder: Folder, dead: list[IndexLink]) -> Iterator[Finding]:
+    """Yield a finding for each dead link, with the note that was probably meant if there is plainly one."""
     notes_by_base_name = group_by(base_name, folder.notes)
     notes_by_key = group_by(sameness_key, folder.notes)
     for link in dead:
@@ -3047,7 +3307,10 @@ def dead_link_findings(folder: Folder, dead: list[IndexLink]) -> Iterator[Findin
 
 
 def merge_conflict_line(index: bytes) -> int | None:
-    """The line at which git's conflict markers start. Those in a closed fence are an example."""
+    """Return the number of the line where git's conflict markers start, if any.
+
+    Markers in a closed fence do not count.
+    """
     text = with_unix_newlines(decode(index))
     above_last_marker, _, _ = text.rpartition("\n>>>>>>>")
     lines = without_fences(text).split("\n")
@@ -3090,6 +3353,7 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def missing_index_advice(path: str) -> str:
+    """Say how to get a folder's index back: from our newest backup, by renaming a file, or by creating it."""
     if backup := newest_backup(path, INDEX, WHOLE_FILES):
         return f"Copy its newest backup, {backup.path}, to {INDEX}. Then run `archive`."
     return (
@@ -3099,7 +3363,7 @@ def missing_index_advice(path: str) -> str:
 
 
 def blocking_findings(folder: Folder) -> Iterator[Finding]:
-    """What keeps the index from loading as it should. Hooks and `archive` tell these too."""
+    """Yield the findings that keep the index from loading as it should. Hooks and `archive` report these too."""
     yield from folder.place.findings
     if folder.index is None and folder.notes:
         yield Obstacle(f"there is no {INDEX}", missing_index_advice(folder.place.path)).as_finding()
@@ -3118,7 +3382,10 @@ def encoding_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def cut_findings(folder: Folder) -> Iterator[Finding]:
-    """We cannot tell a standing rule from a stale detail, so the advice never says which lines should go."""
+    """Yield `past-cut` if index lines do not load, or `near-cut` if the index is nearly full.
+
+    We cannot tell a standing rule from a stale detail, so the advice never says which lines should go.
+    """
     load = folder.real_load
     size = load.size
     is_nearly_full = size.lines >= NEAR_LINES or size.chars >= NEAR_SIZE
@@ -3139,6 +3406,7 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def past_cut_spots(folder: Folder, load: LoadedIndex) -> Iterator[Spot]:
+    """Yield the lines that `past-cut` points to: the first lost, the first lost that names no note, and the longest."""
     yield Spot(load.first_lost_line(), "the first of them")
     if plain := folder.naming_no_note(load.lines_in("past-cut")):
         which = "a line"
@@ -3159,6 +3427,7 @@ def joined_by_line(spots: Iterable[Spot]) -> Iterator[Spot]:
 
 
 def hidden_findings(folder: Folder) -> Iterator[Finding]:
+    """Yield a finding for each note that the index names only in a comment or in frontmatter."""
     told = {ARCHIVE, *folder.at_step_one, *folder.named_in(folder.load.text_in("past-cut"))}
     for line in folder.load.lines_in(*DROPPED_ZONES):
         for name in sorted(folder.named_in(line.text) - told):
@@ -3167,7 +3436,7 @@ def hidden_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def long_file_findings(folder: Folder) -> Iterator[Finding]:
-    """The notes that bring another within reach only by what one read of them does not show."""
+    """Yield a finding for each long note that keeps another in reach only by a link past its first ONE_READ bytes."""
     long_notes = [name for name, size in folder.sizes.items() if size > ONE_READ and name in folder.at_step_one]
     if not long_notes:
         return
@@ -3189,6 +3458,7 @@ def is_archive_missing(folder: Folder) -> bool:
 
 
 def archive_findings(folder: Folder) -> Iterator[Finding]:
+    """Yield `stale-archive` if `archive` would change a file, or if the loaded index does not name the archive."""
     units: set[Unit] = {folder.unit, "bytes"}  # an archive made by the cautious default is good for either
     advice = "Run `archive --apply` on this folder, which renews the archive and its line in the index."
     try:
@@ -3202,6 +3472,7 @@ def archive_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def reach_by_other_unit(folder: Folder) -> Reach | None:
+    """Count what is out of reach by the unit that this run does not use. None if both units cut in the same place."""
     other = folder.load_of(folder.index, OTHER_UNIT[folder.unit])
     if other.loaded == folder.load.loaded:
         return None
@@ -3260,7 +3531,10 @@ ENDS_HEADING_TEXT = r"""(?mx)
 
 
 def fenced_block(margin: str) -> str:
-    """A pattern for a fence with its contents. One that has no `closing` runs to the end of the text."""
+    """Return a pattern for a fenced block with its contents.
+
+    A fence that has no `closing` runs to the end of the text.
+    """
     closing = rf"\n{margin}(?P=fence)[`~]* *\r?$"
     return rf"(?m)^{margin}{FENCE}[\s\S]*?(?:(?P<closing>{closing})|\Z)"
 
@@ -3283,7 +3557,7 @@ BODY_ZONES: tuple[Zone, ...] = ("loaded", "past-cut")
 
 
 class IndexPart(NamedTuple):
-    """A stretch of the index, what becomes of it, and the number of its first line."""
+    """A stretch of the index, whether it loads or why not, and the number of its first line."""
 
     zone: Zone
     line: int
@@ -3291,22 +3565,22 @@ class IndexPart(NamedTuple):
 
 
 class LoadedIndex(NamedTuple):
-    """An index as the client sees it."""
+    """An index as the client sees it: the text that loads, and the zone of every part."""
 
     parts: list[IndexPart]
     loaded: str
     size: IndexSize
-    is_too_large: bool  # so that none of it loads
+    is_too_large: bool  # it is over MAX_INDEX, so none of it loads
 
     def first_lost_line(self) -> int:
-        """If all lines load, a number beyond any of theirs."""
+        """Return the number of the first line past the cut, or sys.maxsize if all lines load."""
         return next((part.line for part in self.parts if part.zone == "past-cut"), sys.maxsize)
 
     def text_in(self, zone: Zone) -> str:
         return "\n".join(part.text for part in self.parts if part.zone == zone)
 
     def lines_in(self, *zones: Zone) -> Iterator[IndexPart]:
-        """Each line of these zones that is not blank."""
+        """Yield each line in these zones that is not blank."""
         for part in self.parts:
             if part.zone in zones:
                 for number, line in enumerate(part.text.split("\n"), part.line):
@@ -3315,10 +3589,12 @@ class LoadedIndex(NamedTuple):
 
 
 def codec_of(data: bytes) -> str:
+    """Return the codec that a file's BOM names, or else UTF-8."""
     return CODEC_BY_BOM.get(data[:4]) or CODEC_BY_BOM.get(data[:2], "utf-8")
 
 
 def decode(data: bytes) -> str:
+    """Decode a file by its BOM, or else as UTF-8. The BOM is dropped, and invalid bytes become U+FFFD."""
     return data.decode(codec_of(data), "replace").removeprefix(BOM)
 
 
@@ -3335,7 +3611,10 @@ def with_unix_newlines(text: str) -> str:
 
 
 def exact_text(data: bytes) -> str:
-    """With Unix line ends. Bytes that are not UTF-8 survive in it, which they do not in `decode`."""
+    """Decode a file, and give it Unix line ends.
+
+    Unlike `decode`, this keeps invalid bytes, so they can be written back.
+    """
     return with_unix_newlines(as_utf8(data).decode("utf-8", "surrogateescape").removeprefix(BOM))
 
 
@@ -3347,18 +3626,19 @@ def next_line_start(text: str, position: int) -> int:
 
 
 def starts_like(line: str, *patterns: str) -> bool:
+    """Tell whether a line starts with a match of any of these patterns."""
     return bool(re.match("|".join(patterns), line))
 
 
 def frontmatter_end(text: str) -> int:
-    """Where an index's body starts."""
+    """Return the position at which an index's body starts, which is 0 if it has no frontmatter."""
     if frontmatter := re.match(INDEX_FRONTMATTER, text):
         return frontmatter.end()
     return 0
 
 
 def without_fences(text: str) -> str:
-    """The text with each line of a closed fence left empty."""
+    """Empty each line of every closed code fence in a text, so that the other lines keep their numbers."""
 
     def emptied(block: re.Match[str]) -> str:
         if block["closing"]:
@@ -3371,7 +3651,7 @@ def without_fences(text: str) -> str:
 
 
 def block_end_pattern(line: str) -> str | None:
-    """If this line, less its margin, opens a fence or an HTML block, a pattern that finds the block's end."""
+    """Return a pattern for the end of the fence or HTML block that this unindented line opens, if it opens one."""
     for start, end in BLOCK_END_BY_OPENING.items():
         if re.match(start, line):
             return end
@@ -3379,17 +3659,17 @@ def block_end_pattern(line: str) -> str | None:
 
 
 class BlockScanner:
-    """Goes down a Markdown text, and keeps track of which block is open."""
+    """Splits a Markdown text into its top-level blocks, as the client's parser does."""
 
     def __init__(self, text: str) -> None:
         self.text = text
         self.position = 0
-        self.item_indent: int | None = None  # of the text of the open list item or quote
+        self.item_indent: int | None = None  # the indent of the text in the open list item or quote
         self.in_paragraph = False
-        self.heading_end: re.Match[str] | None = None  # kept, or each paragraph would search afresh
+        self.heading_end: re.Match[str] | None = None  # cached, or each paragraph would search afresh
 
     def blocks(self, last_start: int) -> Iterator[tuple[BlockKind, int, int]]:
-        """The kind and the span of each block that no other holds, and that starts by this position."""
+        """Yield the kind, start and end of each top-level block that starts at or before the position `last_start`."""
         while self.position <= last_start:
             start = self.position
             kind = self._open_block()
@@ -3401,7 +3681,10 @@ class BlockScanner:
         return self.text[self.position : next_line_start(self.text, self.position)].rstrip("\n").expandtabs(4)
 
     def _open_block(self) -> BlockKind:
-        """Go past the block's first line or, if it holds no Markdown, past all of it."""
+        """Start a block at the current position, and return its kind.
+
+        Advance past its first line or, for a fence or HTML, past all of it.
+        """
         start = self.position
         line = self._next_line()
         self.position = next_line_start(self.text, start)
@@ -3425,7 +3708,7 @@ class BlockScanner:
         return "other"
 
     def _continue_block(self, line: str) -> bool:
-        """Give the line to the open block, if it belongs there."""
+        """Tell whether a line belongs to the open block, and record whether a paragraph is open after it."""
         indent = len(line) - len(line.lstrip(" "))
         if indent == len(line):
             self.in_paragraph = False
@@ -3438,6 +3721,7 @@ class BlockScanner:
         return self.in_paragraph and not starts_like(line, *ENDS_LIST_ITEM)
 
     def _open_text_block(self, line: str) -> None:
+        """Record that this line opens a list item, a quote or a paragraph."""
         self.in_paragraph = True
         if bullet := re.match(BULLET, line):
             self.item_indent = bullet.end()
@@ -3447,7 +3731,7 @@ class BlockScanner:
             self._skip_underlined_heading()
 
     def _skip_underlined_heading(self) -> None:
-        """Text that turns out to have an underline is a heading, which takes in comments too."""
+        """Advance past the open paragraph if an underline makes it a heading. A comment inside such a heading stays."""
         if self.heading_end is None or self.heading_end.start() < self.position:
             self.heading_end = re.compile(ENDS_HEADING_TEXT).search(self.text, self.position)
         if self.heading_end and self.heading_end["underline"]:
@@ -3456,7 +3740,10 @@ class BlockScanner:
 
 
 def comment_spans(text: str) -> Iterator[tuple[int, int]]:
-    """What the client drops as comments: a whole block, or its comments if it has other text too."""
+    """Yield the start and end of each comment that the client drops.
+
+    That is the whole block, unless the block has other text too.
+    """
     for kind, start, end in BlockScanner(text).blocks(last_start=text.rfind("<!--")):
         if kind != "comment":
             continue
@@ -3470,7 +3757,10 @@ def comment_spans(text: str) -> Iterator[tuple[int, int]]:
 
 
 def split_dropped(text: str) -> Iterator[tuple[Zone, str]]:
-    """A project's index in pieces. The cut comes later, so all that is not dropped counts as loaded."""
+    """Split a project's index into frontmatter, comments and the rest.
+
+    The rest is marked "loaded", as the cut comes later.
+    """
     body_start = frontmatter_end(text)
     yield "frontmatter", text[:body_start]
     body = text[body_start:]
@@ -3485,7 +3775,10 @@ def split_dropped(text: str) -> Iterator[tuple[Zone, str]]:
 
 
 def measured_text(zone: Zone, text: str, codec: str) -> str:
-    """What of a piece counts toward the limits. The client reads UTF-16 as UTF-8, so there it drops nothing."""
+    """Return what a piece of the index adds to its measured size.
+
+    A dropped piece adds nothing, except in UTF-16: the client reads that as UTF-8, and so drops nothing.
+    """
     if zone == "loaded":
         return text
     if codec == "utf-8":
@@ -3494,6 +3787,7 @@ def measured_text(zone: Zone, text: str, codec: str) -> str:
 
 
 def size_of(text: str, unit: Unit, codec: str) -> int:
+    """Return a text's size in bytes of this codec or, for "chars" in a UTF-8 file, in UTF-16 units."""
     if unit == "chars" and codec == "utf-8":
         return len(text.encode("utf-16-le")) // 2
     return len(text.encode(codec))
@@ -3506,7 +3800,10 @@ def count_lines(text: str) -> int:
 
 
 def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> list[IndexPart]:
-    """Give each piece its line number, and split the pieces where `room` characters are used up."""
+    """Turn the pieces of an index into parts with line numbers.
+
+    Text after `room` measured characters becomes "past-cut".
+    """
     parts = []
     line = 1
     for zone, text in pieces:
@@ -3527,19 +3824,19 @@ def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> l
 
 
 MAX_SLUG = 200  # past this the client cuts a slug and adds a hash
-MAX_BELOW_CUT = 2000  # directories to search for the one that has a hash
+MAX_BELOW_CUT = 2000  # how many directories to search for the project of a hashed name
 
 
 class Project(NamedTuple):
     """The directories that decide which memory a conversation gets."""
 
-    start: str  # where it starts
-    checkout: str  # the top of the git checkout around that
-    root: str  # of the main checkout, if that one is a linked worktree
+    start: str  # where the conversation starts
+    checkout: str  # the top of the git checkout around `start`
+    root: str  # the same as `checkout` or, if that is a linked worktree, the top of the main checkout
 
 
 def git_pointer_target(file: str) -> str | None:
-    """Where one of git's one-line pointer files leads. The client resolves no symlink on the way."""
+    """Return the path in one of git's one-line pointer files, or None. Like the client, we resolve no symlink in it."""
     with suppress(*FAILURES, UnicodeError):
         data, _ = read_start(file, MAX_PATH)
         if line := os.fsdecode(data).removeprefix("gitdir:").strip():
@@ -3548,7 +3845,10 @@ def git_pointer_target(file: str) -> str | None:
 
 
 def main_checkout(checkout: str) -> str:
-    """For a linked worktree, the main one. A submodule, or a mere copy of a worktree, stands alone."""
+    """Return the main checkout of a linked worktree.
+
+    Any other checkout, even a submodule or a copied worktree, is its own.
+    """
     dot_git = os.path.join(checkout, ".git")
     git_directory = git_pointer_target(dot_git)
     if git_directory is None:
@@ -3564,6 +3864,7 @@ def main_checkout(checkout: str) -> str:
 
 
 def locate_project(directory: str) -> Project:
+    """Find the git checkout around a directory, and that checkout's main one. Outside git, both are the directory."""
     start = real_path_of(directory)
     for checkout in path_and_parents(start):
         if os.path.exists(os.path.join(checkout, ".git")):
@@ -3572,13 +3873,13 @@ def locate_project(directory: str) -> Project:
 
 
 def slug_of(path: str) -> str:
-    """Each UTF-16 unit that is no ASCII letter or digit becomes a `-`."""
-    units = re.sub(r"[\U00010000-\U0010ffff]", "--", path)  # these take two units
+    """Return a path's slug, in which each UTF-16 unit that is no ASCII letter or digit is a `-`."""
+    units = re.sub(r"[\U00010000-\U0010ffff]", "--", path)  # these characters take two UTF-16 units
     return re.sub("[^A-Za-z0-9]", "-", units)
 
 
 def folder_name_of(path: str) -> str:
-    """A project's name under projects/: its slug or, if that is long, the slug's start and a hash of the path."""
+    """Return a project's name under projects/: its slug or, if that is long, its start and a hash of the path."""
     slug = slug_of(path)
     if len(slug) <= MAX_SLUG:
         return slug
@@ -3595,7 +3896,10 @@ def folder_name_of(path: str) -> str:
 
 
 def unicode_forms(path: str) -> list[str]:
-    """The forms that the client may make a slug of, the likelier first. On macOS it is reported to use NFC."""
+    """Return the Unicode forms of a path that the client may make its slug from, the likelier first.
+
+    On macOS it is reported to use NFC.
+    """
     forms = [from_disk(path), nfc(from_disk(path))]
     if sys.platform == "darwin":
         forms.reverse()
@@ -3603,17 +3907,19 @@ def unicode_forms(path: str) -> list[str]:
 
 
 def comparable_slug(slug: str) -> str:
-    """Where disks ignore case, a slug keeps whichever case the path was typed in."""
+    """Return a slug in lower case on Windows and macOS, where it keeps whichever case the path was typed in."""
     if sys.platform in ("win32", "darwin"):
         return slug.lower()
     return slug
 
 
 def every_slug_of(path: str) -> tuple[str, ...]:
+    """Return the comparable slug of each Unicode form of a path."""
     return tuple({comparable_slug(slug_of(form)) for form in unicode_forms(path)})
 
 
 def names_by_slug(directory: str) -> dict[str, list[str]]:
+    """List a directory, and group the names in it by their slugs."""
     names: dict[str, list[str]] = {}
     for name in os.listdir(directory):
         for slug in every_slug_of(name):
@@ -3625,21 +3931,21 @@ NamesIn = Callable[[str], dict[str, list[str]]]  # `names_by_slug`, with a cache
 
 
 class SlugMatches(NamedTuple):
-    """The directories that a folder may be named after."""
+    """The directories that a folder under projects/ may be named after."""
 
     directories: list[str]
-    is_certain: bool  # that there is no other
+    is_certain: bool  # the search was complete, so no other directory matches
 
 
 def directories_with(slug: str, names_in: NamesIn) -> SlugMatches:
-    """The directories on this machine that have this slug."""
+    """Find the directories on this machine that have this slug."""
     on_windows = sys.platform == "win32"
     has_drive = bool(re.match("[A-Za-z]--", slug))
     is_slug = has_drive or slug.startswith("-")
-    is_share = on_windows and slug.startswith("--")  # we ask no other machine
+    is_share = on_windows and slug.startswith("--")  # a network share, which we never contact
     if not is_slug or is_share:
         return SlugMatches([], is_certain=False)
-    if has_drive != on_windows:  # it was made on another kind of machine
+    if has_drive != on_windows:  # the folder was made on another kind of machine
         return SlugMatches([], is_certain=True)
 
     top = "/"
@@ -3653,7 +3959,10 @@ def directories_with(slug: str, names_in: NamesIn) -> SlugMatches:
 
 
 def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> SlugMatches:
-    """Slugs collide, so one cannot be decoded. Enter each directory whose own slug continues it instead."""
+    """Find the directories below `top` whose paths continue with `slug_below`.
+
+    Slugs collide and cannot be decoded, so this enters each directory whose own slug fits.
+    """
     pending = [(top, slug_below)]  # a directory, and the rest of the slug
     visited = set()  # symlinks can lead to one directory in countless ways
     found = []
@@ -3676,9 +3985,9 @@ def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> Sl
 
 
 def names_continuing_slug(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[tuple[str, str]]:
-    """Each name with which the rest of a slug may start, and what is left of the slug after it."""
+    """Yield each of these names with which the `rest` of a slug may start, and what is then left of the slug."""
     slugs = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
-    if was_cut:  # perhaps in the middle of a name
+    if was_cut:  # the slug may end in the middle of a name
         slugs += [slug for slug in names if f"{slug}-".startswith(rest)]
     for slug in slugs:
         for name in names.get(slug, ()):
@@ -3686,7 +3995,10 @@ def names_continuing_slug(names: dict[str, list[str]], rest: str, was_cut: bool)
 
 
 def directory_with_hash(slug: str, tops: SlugMatches) -> SlugMatches:
-    """A slug that was cut leads only as far as `tops`. Its project is one of them, or lies anywhere below."""
+    """Find the directory whose long, hashed name is `slug`.
+
+    The slug was cut, so it leads only as far as `tops`, and the search covers those and the directories below them.
+    """
     queue = list(tops.directories)
     is_certain = tops.is_certain
     for directory in islice(queue, MAX_BELOW_CUT):  # the queue grows meanwhile, so the nearest come first
@@ -3712,7 +4024,7 @@ FOLDER_SETTING = "autoMemoryDirectory"
 BLOCK_READS = "blockReadsOutsideWorkingDirectories"  # under `permissions`
 TYPE_BY_SETTING = {FOLDER_SETTING: str, "autoMemoryEnabled": bool, "env": dict, "permissions": dict}
 DISABLE_MEMORY = "CLAUDE_CODE_DISABLE_AUTO_MEMORY"
-DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # a project's index is among them, a subagent's is not
+DISABLE_INSTRUCTIONS = "CLAUDE_CODE_DISABLE_CLAUDE_MDS"  # this stops a project's index too, but not a subagent's
 BARE_MODES = ("CLAUDE_CODE_SIMPLE", "CLAUDE_CODE_SAFE_MODE")  # these load no index, and run no subagent of the user's
 PROJECT_NAME = "CLAUDE_CODE_PROJECT_DIR_NAME"
 OUTSIDE_PROJECTS = os.sep  # a start at which only the user's and the managed settings hold
@@ -3725,18 +4037,19 @@ RELATIVE_CONFIG = (
 
 
 class Setting(NamedTuple):
+    """The value of one setting or environment variable, and the file that it comes from."""
+
     value: str = ""  # as text, whatever its type in the file
     file: str = ""
-    is_projects: bool = False  # that file is the project's, and so may have come with a clone
+    is_projects: bool = False  # the file is the project's, and so may have come with a clone
 
 
-EffectiveSettings = defaultdict[
-    str, Setting
-]  # the strongest value of each setting and variable; one that is not set is empty
+# The strongest value of each setting and variable, by its name. A name that is not set gives an empty Setting.
+EffectiveSettings = defaultdict[str, Setting]
 
 
 def parse_json(text: str) -> list[Any]:
-    """The JSON values in a text: one, or several in a row."""
+    """Return the JSON values in a text, which may hold several in a row. Raise ReachError if one is invalid."""
     import json
 
     decoder = json.JSONDecoder()
@@ -3763,11 +4076,12 @@ def require_right_types(content: Json) -> None:
 
 
 def may_be_a_path(value: str) -> bool:
+    """Tell whether a setting's value is short enough for a path, and free of control characters."""
     return len(value) <= MAX_PATH and not re.search(CONTROL, value)
 
 
 def shares_local_settings(root: str) -> bool:
-    """Whether the root's settings.local.json also holds in its subdirectories and worktrees."""
+    """Tell whether the settings.local.json of a project's root also holds in its subdirectories and worktrees."""
     if sys.platform == "win32" or same_place(root, os.path.expanduser("~")):
         return False
     try:
@@ -3777,7 +4091,10 @@ def shares_local_settings(root: str) -> bool:
 
 
 class Settings:
-    """The client's settings files. Each is read once, and a broken one becomes a warning."""
+    """Reads the client's settings files, each once, and works out which values hold where.
+
+    A broken file becomes a warning.
+    """
 
     def __init__(self, working_directory: str | None = None) -> None:
         self._faults: defaultdict[str, list[str]] = defaultdict(list)  # by file
@@ -3794,7 +4111,7 @@ class Settings:
         self.variables: EffectiveSettings = defaultdict(Setting)
         for name in ("CLAUDE_CONFIG_DIR", DISABLE_MEMORY, DISABLE_INSTRUCTIONS, *BARE_MODES):
             self.variables[name] = users.get(name, Setting(os.environ.get(name, ""), "the environment"))
-        # That file's `env` may move the config. Its other settings then no longer count.
+        # The `env` of the first settings file may move the config. That file's other settings then no longer count.
         moved = self.variables["CLAUDE_CONFIG_DIR"]
         if os.path.isabs(moved.value) and may_be_a_path(moved.value):
             self.config = os.path.normpath(moved.value)
@@ -3806,7 +4123,7 @@ class Settings:
         self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json"), *sorted(drop_ins)]
 
     def warnings(self, start: str) -> Iterator[Problem]:
-        """About the files that hold for a conversation that starts in this directory, and about no others."""
+        """Yield the faults of the settings that hold for a conversation which starts in this directory."""
         if self.is_config_relative:
             yield Problem(os.environ.get("CLAUDE_CONFIG_DIR", ""), RELATIVE_CONFIG)
         for file in (self._first_file, self.user, *self._project_files(start), *self.managed):
@@ -3828,6 +4145,7 @@ class Settings:
         return [move.value for move in moves if move.value]
 
     def _find_project_files(self, start: str) -> list[str]:
+        """Return the project's settings files that hold for a conversation which starts here, the weakest first."""
         project = self.project_of(start)
         files = [os.path.join(project.start, ".claude", name) for name in ("settings.json", "settings.local.json")]
         if shares_local_settings(project.root):
@@ -3835,18 +4153,23 @@ class Settings:
         return files
 
     def _effective_at(self, start: str) -> EffectiveSettings:
-        """Those for a conversation that starts in this directory."""
+        """Return the strongest value of each setting, for a conversation that starts in this directory."""
         files = self._project_files(start)
         effective = self.variables.copy()
         for file in (self.user, *files, *self.managed):  # the weakest first
             for key, setting in self._read(file).items():
                 effective[key] = setting._replace(is_projects=file in files and not same_place(file, self.user))
         for name in BARE_MODES:
-            if effective[name].is_projects:  # the client ignores that, but passes it on in a hook's environment
+            # The client ignores a project's value, but passes it on in a hook's environment.
+            if effective[name].is_projects:
                 effective[name] = self._read(self.user).get(name, Setting())
         return effective
 
     def _read_file(self, file: str) -> dict[str, Setting]:
+        """Return the settings in one file.
+
+        A missing file has none, and so has a broken one, whose fault is recorded.
+        """
         if not os.path.exists(file):
             return {}
         try:
@@ -3860,11 +4183,12 @@ class Settings:
         return {key: Setting(str(value), file) for key, value in self._values_in(content, file).items()}
 
     def _values_in(self, content: Json, file: str) -> Json:
-        """The settings and variables that bear on memory."""
+        """Return a parsed file's settings that bear on memory, and its CLAUDE_* variables, in one dictionary."""
         values = {key: content[key] for key in TYPE_BY_SETTING if key in content}
         if values.get(FOLDER_SETTING):
             values[FOLDER_SETTING] = self._folder_meant(values[FOLDER_SETTING], file)
-        if values.pop("permissions", {}).get(BLOCK_READS) is True:  # and no other file can switch it off again
+        # False is not recorded, as no file can switch this off again.
+        if values.pop("permissions", {}).get(BLOCK_READS) is True:
             values[BLOCK_READS] = True
         for name, value in values.pop("env", {}).items():
             if name.startswith("CLAUDE_"):
@@ -3872,6 +4196,10 @@ class Settings:
         return values
 
     def _folder_meant(self, written: str, file: str) -> str:
+        """Return the absolute path that an `autoMemoryDirectory` value means.
+
+        If the client ignores the value, record a fault and return "".
+        """
         if may_be_a_path(written):
             path = os.path.normpath(expand_home(to_disk(written)))
             first_step = os.path.normpath(written[len("~/") :].lstrip("/")).split(os.sep)[0]
@@ -3897,7 +4225,7 @@ def is_users_own(folder: str) -> bool:
     """
     settings = Settings()
     configs = profiles_in(os.path.expanduser("~"))
-    if not settings.is_config_relative:  # a relative one lies in whichever project we are in
+    if not settings.is_config_relative:  # a relative config directory lies in whichever project we are in
         configs += settings.configs
     parent, name = os.path.split(real_path_of(folder))
     for config in configs:
@@ -3910,7 +4238,11 @@ def is_users_own(folder: str) -> bool:
 
 
 def folder_meant_by_outdated(moved: Setting) -> str | None:
-    """A setting does not move with its project. If it leads to no index: the project's folder with the same ending."""
+    """Guess the folder that a project's `autoMemoryDirectory` meant before the project was renamed or cloned.
+
+    For `/old/app/.claude/memory`, that is the project's own `.claude/memory`, if it has an index. Return None if
+    the setting still leads to an index.
+    """
     if not moved.is_projects or not moved.value or holds_any(moved.value, INDEX):
         return None
     directory = os.path.dirname(os.path.dirname(moved.file))
@@ -3930,15 +4262,20 @@ class Obstacle(NamedTuple):
     advice: str
 
     def as_finding(self) -> Finding:
+        """Return this obstacle as a `stranded` finding."""
         return new_finding("stranded", f"nothing loads these notes, as {self.cause}", self.advice)
 
 
 def is_on(variable: Setting) -> bool:
+    """Tell whether an environment variable is set to a word that the client takes for true."""
     return variable.value.strip().lower() in TRUE_WORDS
 
 
 def why_memory_is_off(effective: EffectiveSettings, subagent: bool = False) -> Obstacle | None:
-    """Why these rules load no memory, if they do not. DISABLE_MEMORY outranks autoMemoryEnabled both ways."""
+    """Return what keeps memory from loading under these settings, or None.
+
+    DISABLE_MEMORY outranks autoMemoryEnabled both ways.
+    """
     names = [DISABLE_MEMORY, *BARE_MODES]
     if not subagent:
         names.append(DISABLE_INSTRUCTIONS)
@@ -3960,14 +4297,21 @@ def why_memory_is_off(effective: EffectiveSettings, subagent: bool = False) -> O
 
 
 def is_move_in_doubt(effective: EffectiveSettings) -> bool:
-    """Under BLOCK_READS, a project loads no memory if a file that may have come with it says where that is."""
+    """Tell whether a project's own file sets `autoMemoryDirectory` while BLOCK_READS is on.
+
+    The client then loads no memory if that file may have come with the project.
+    """
     return bool(
         effective[BLOCK_READS].value and effective[FOLDER_SETTING].value and effective[FOLDER_SETTING].is_projects
     )
 
 
 def is_move_distrusted(effective: EffectiveSettings) -> bool:
-    """The client trusts only local settings that git says are untracked. Whether it does, we cannot see."""
+    """Tell whether the client is certain to load no memory, because it distrusts a project's `autoMemoryDirectory`.
+
+    Under BLOCK_READS it trusts only a settings.local.json that git says is untracked. We cannot see what git
+    tracks, so any such file inside a checkout counts as trusted.
+    """
     if not is_move_in_doubt(effective):
         return False
     directory, name = os.path.split(effective[FOLDER_SETTING].file)
@@ -3985,15 +4329,15 @@ def is_move_distrusted(effective: EffectiveSettings) -> bool:
 
 INSTRUCTION_FILES = ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
 IMPORT_DEPTH = 4  # the client follows no fifth import in a row
-MAX_IMPORTS = 1000  # to follow from one directory
-MAX_IMPORTING_LINES = 20_000  # of one file in which to look for them
+MAX_IMPORTS = 1000  # how many imports to follow from one directory
+MAX_IMPORTING_LINES = 20_000  # how many lines of one file to search for imports
 IMPORT = rf"""(?x)
     (?<!\S) @                                         # As in @docs/a.md, after white space.
     (?= ~/ | [-./0-9A-Za-z] ) (?! // | \S*/_ )        # It starts plainly, names no server and opens no emphasis.
     ( [^\0\s\#*<\\[\]]{{1,{MAX_PATH}}} ) (?<![.,;:!?)])
     (?: \#\S* | [.,;:!?)]* ) (?!\S)                   # An anchor or punctuation is no part of it.
 """
-MARGIN_MARKS = r"[-+*>\d.) \t]"  # of the lists and quotes that a line stands in
+MARGIN_MARKS = r"[-+*>\d.) \t]"  # the marks of the lists and quotes that a line stands in
 NO_PROSE = rf"""(?mx)
       {CODE_SPAN}
     | (?! ^ {MARGIN_MARKS}* < )                               # In mid-line,
@@ -4007,15 +4351,17 @@ NO_PROSE = rf"""(?mx)
 
 
 class Import(NamedTuple):
+    """An imported file, and the file whose `@path` imports it."""
+
     path: str
     importer: str
 
 
 def imports_in(text: str) -> list[str]:
-    """The files that a text imports in its prose, as it spells them."""
+    """Return the paths that a text imports with `@path`, as it spells them. Only prose counts, not code or comments."""
     lines = with_unix_newlines(text[frontmatter_end(text) :]).split("\n", MAX_IMPORTING_LINES)
     body = "\n".join(lines[:MAX_IMPORTING_LINES])
-    if not re.search(IMPORT, body):  # as in most files, and the patterns below are slow to compile
+    if not re.search(IMPORT, body):  # most files import nothing, and the patterns below are slow to compile
         return []
     prose = []
     for kind, start, end in BlockScanner(body).blocks(last_start=body.rfind("@")):
@@ -4027,11 +4373,15 @@ def imports_in(text: str) -> list[str]:
 
 
 def needs_approval(path: str, within: str | None) -> bool:
-    """A project's import does if it leaves that directory. Whether it was approved, we cannot see."""
+    """Tell whether an import leaves the project directory `within`, and so needs an approval that we cannot see.
+
+    The user's own imports, for which `within` is None, need none.
+    """
     return within is not None and not (lies_in(path, within) and lies_in(real_path_of(path), within))
 
 
 def is_loadable(file: str) -> bool:
+    """Tell whether the client would import this file: it is a regular file of at most 4 MiB."""
     with suppress(OSError):
         status = os.stat(file)
         return stat.S_ISREG(status.st_mode) and status.st_size <= MAX_INDEX
@@ -4051,17 +4401,18 @@ def paths_imported_by(file: str) -> list[str]:
 
 
 def are_imports_off(effective: EffectiveSettings) -> bool:
+    """Tell whether these settings keep every CLAUDE.md, and so every import, from loading."""
     return any(is_on(effective[name]) for name in (DISABLE_INSTRUCTIONS, *BARE_MODES))
 
 
 def rule_files(claude_directory: str) -> list[str]:
-    """In subfolders too, which are often links, and so may lead round in a circle."""
+    """Return the Markdown files in a `.claude` directory's rules/ and its subfolders, which are often symlinks."""
     entries = entries_below(os.path.join(claude_directory, "rules"), MAX_IMPORTS, follow_symlinks=True)
     return sorted(entry.path for entry in entries if is_markdown(entry.name))
 
 
 class Imports:
-    """What the CLAUDE.md files on this machine import. Each directory's are read once."""
+    """Works out what the CLAUDE.md files on this machine import. Each file is read once."""
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
@@ -4078,16 +4429,19 @@ class Imports:
 
     @cached_property
     def of_user(self) -> list[Import]:
-        """What the user's own files import, from anywhere."""
+        """The imports of the user's own CLAUDE.md and rules, which may lead anywhere."""
         return self.from_files(self.users_files, within=None)
 
     def of_directories(self, start: str) -> Iterator[Import]:
-        """What the files of this real path, and of each directory above it, import."""
+        """Yield the imports of the instruction files in `start`, a real path, and in each directory above it."""
         for directory in path_and_parents(start):
             yield from self.of_directory(directory)
 
     def _of_directory(self, directory: str) -> list[Import]:
-        """What its files import from within it, unless a conversation that starts there loads none of them."""
+        """Return the imports that stay within a directory, from its own instruction files.
+
+        There are none if its settings switch those files off.
+        """
         if not self._may_hold_a_project(directory):
             return []
         imports = self.from_files(self.files_of(directory), within=directory)
@@ -4096,7 +4450,10 @@ class Imports:
         return imports
 
     def from_files(self, files: Sequence[str], within: str | None) -> list[Import]:
-        """Each import that these files lead to, in the client's order: depth first, and no file twice."""
+        """Follow the imports of these files, and return them in the client's order: depth first, and no file twice.
+
+        An import that leaves the directory `within`, if one is given, is skipped.
+        """
         imports = []
         seen: set[str] = set()
         pending: list[tuple[str, str | None, int]] = [(file, None, 0) for file in reversed(files)]
@@ -4113,7 +4470,10 @@ class Imports:
         return imports
 
     def files_of(self, directory: str) -> list[str]:
-        """The client falls back on AGENTS.md only if it finds no CLAUDE.md, here or further up."""
+        """Return a directory's instruction files: its CLAUDE.md files and its rules.
+
+        AGENTS.md counts only if there is no CLAUDE.md, here or further up.
+        """
         files = self._claude_files(directory)
         agents_file = os.path.join(directory, "AGENTS.md")
         if os.path.exists(agents_file) and not any(map(self._claude_files, path_and_parents(directory))):
@@ -4121,17 +4481,23 @@ class Imports:
         return files + rule_files(os.path.join(directory, ".claude"))
 
     def _may_hold_a_project(self, directory: str) -> bool:
-        """Not the home or one above it, whose imports need an approval in each project, nor one of the client's."""
+        """Tell whether a directory's instruction files count as a project's.
+
+        Those in the client's own directories do not. Nor do those in the home or above it, whose imports need an
+        approval in each project.
+        """
         if ".claude" in (os.path.basename(directory), parent_name(directory)):
             return False
         return not lies_in(self._home, directory) and not lies_in(directory, self._config)
 
     def _find_claude_files(self, directory: str) -> list[str]:
+        """Return those of a directory's INSTRUCTION_FILES that exist, without the user's own CLAUDE.md."""
         files = [os.path.join(directory, name) for name in INSTRUCTION_FILES]
         return [file for file in files if os.path.lexists(file) and not same_place(file, self._users_file)]
 
 
 def importer_among(imports: Iterable[Import], index: str) -> str | None:
+    """Return the file that imports this index, if any of these imports leads to it."""
     return next((found.importer for found in imports if same_place(found.path, index)), None)
 
 
@@ -4141,12 +4507,15 @@ def importer_among(imports: Iterable[Import], index: str) -> str | None:
 
 
 def holds_any(path: str, *names: str) -> bool:
-    """A dangling symlink counts, so that it gets reported."""
+    """Tell whether a directory holds any of these names. A dangling symlink counts, so that it gets reported."""
     return any(os.path.lexists(os.path.join(path, name)) for name in names)
 
 
 def holds_memory(path: str) -> bool:
-    """Whether there is an index or a note here. In doubt there is, so that the trouble gets reported."""
+    """Tell whether a directory has an index or a note.
+
+    If it cannot be read, say yes, so that the trouble gets reported.
+    """
     if holds_any(path, INDEX) or dangling_link(path):
         return True
     unread: set[Problem] = set()
@@ -4157,21 +4526,21 @@ def holds_memory(path: str) -> bool:
 
 
 def has_project_marks(path: str) -> bool:
+    """Tell whether a directory has a `.git` or a `.claude`."""
     return holds_any(path, ".git", ".claude")
 
 
 class MemoryUse(NamedTuple):
-    """A conversation or a subagent has this folder for its memory, and loads it unless there is an obstacle."""
+    """A folder that a conversation or a subagent has as its memory. It loads unless there is an obstacle."""
 
     path: str
-    project: str | None  # None if every project does
+    project: str | None  # None if every project uses this folder
     obstacle: Obstacle | None
     by_subagent: bool = False
 
 
-UsesByIdentity = dict[
-    str, list[MemoryUse]
-]  # each stands under the identity of its folder, and under that of the folder's index
+# Each use is filed twice: under the `identity` of its folder, and under the `identity` of that folder's index.
+UsesByIdentity = dict[str, list[MemoryUse]]
 
 
 class Finder:
@@ -4207,7 +4576,10 @@ class Finder:
         self.lines_of = cache(lines_of)
 
     def _used_from(self, start: str) -> MemoryUse:
-        """The folder that a conversation uses if it starts in this directory. Nothing else works that out."""
+        """Return the memory folder of a conversation that starts in this directory.
+
+        No other function works that out.
+        """
         root = self.project_of(start).root
         effective = self.settings.effective_at(start)
         folder = (
@@ -4218,7 +4590,10 @@ class Finder:
         return MemoryUse(folder, root, why_memory_is_off(effective))
 
     def _folder_by_name(self, root: str, effective: EffectiveSettings) -> str | None:
-        """The environment may name the current project. A settings file may not, but its `env` reaches hooks too."""
+        """Return the folder that CLAUDE_CODE_PROJECT_DIR_NAME gives the current project, or None.
+
+        The client ignores that variable in a settings file, but passes it on to hooks, so such a value is skipped.
+        """
         name = os.environ.get(PROJECT_NAME, "")
         is_valid = re.fullmatch(r"(?a)[-\w]{1,64}", name) and effective["CLAUDE_CONFIG_DIR"].value
         is_from_settings = effective[PROJECT_NAME].value == name
@@ -4232,6 +4607,10 @@ class Finder:
         return None
 
     def _folder_by_slug(self, root: str, start: str) -> str:
+        """Return the default folder of the project at `root`.
+
+        Of several spellings of its slug, one that has memory wins.
+        """
         roots = [root]
         if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
             roots += [path for path in path_and_parents(os.path.abspath(start)) if real_path_of(path) == root]
@@ -4240,7 +4619,7 @@ class Finder:
         return next(filter(holds_memory, folders), folders[0])
 
     def possible_starts(self, directory: str) -> list[str]:
-        """This directory, and the others in its project from which a conversation may get other settings."""
+        """Return this directory, and the others in its project where a conversation may get different settings."""
         project = self.project_of(directory)
         starts = [directory, project.checkout, project.root]
         if holds_any(project.checkout, ".git"):
@@ -4248,13 +4627,13 @@ class Finder:
         return list(dict.fromkeys(starts))
 
     def memory_of_project(self, directory: str) -> MemoryUse:
-        """A project's folder: the one used from this directory or, if that has no index, from its top."""
+        """Return a project's memory folder: the one used from this directory or, if that has no index, from the top."""
         project = self.project_of(directory)
         uses = [self.used_from(start) for start in (directory, project.checkout, project.root)]
         return next((use for use in uses if holds_any(use.path, INDEX)), uses[0])
 
     def _uses_in(self, directory: str) -> UsesByIdentity:
-        """Those of every conversation and subagent, wherever in this project they start."""
+        """Return the memory folders of all conversations and subagents, wherever in this project they start."""
         uses: UsesByIdentity = {}
         for start in self.possible_starts(directory):
             for use in self._uses_from(start):
@@ -4263,7 +4642,7 @@ class Finder:
         return uses
 
     def _uses_from(self, start: str) -> Iterator[MemoryUse]:
-        """A conversation's own, and then those of the subagents that it can run."""
+        """Yield the folder of a conversation that starts here, and then the folders of its subagents."""
         own = self.used_from(start)
         if own.path == self.settings.effective_at(OUTSIDE_PROJECTS)[FOLDER_SETTING].value:
             own = own._replace(project=None)
@@ -4276,19 +4655,29 @@ class Finder:
                     yield MemoryUse(path, owner, obstacle, by_subagent=True)
 
     def _projects_holding(self, path: str) -> list[str]:
-        """The nearest first, by either of its paths."""
+        """Return the directories around a path that have a `.git` or a `.claude`, the nearest first.
+
+        Both its real path and its given path count.
+        """
         spellings = dict.fromkeys([self.real_path(path), path])
         directories = dict.fromkeys(above for spelling in spellings for above in path_and_parents(spelling))
         return list(filter(self.has_project_marks, directories))
 
     def is_first_conversation(self, start: str) -> bool:
-        """Whether none has left a transcript yet. Those go by the directory of the start, not by its project."""
+        """Tell whether no conversation that started in this directory has left a transcript yet.
+
+        Transcripts are filed by the directory of the start, not by its project.
+        """
         named = self._folder_by_name(self.project_of(start).root, self.settings.effective_at(start))
         folder = named or self._folder_by_slug(real_path_of(start), start)
         return not glob(os.path.join(escape(os.path.dirname(folder)), "*.jsonl"))
 
     def warnings_about(self, directory: str) -> Iterator[Problem]:
-        """Whether git decides if a project's memory loads, or the place where a conversation starts decides which."""
+        """Yield the warnings about which memory a project loads.
+
+        One is for a setting that holds only while git does not track its file. The other is for a project whose
+        folder depends on where a conversation starts.
+        """
         effective = self.settings.effective_at(directory)
         if is_move_in_doubt(effective) and not is_move_distrusted(effective):
             doubt = f"if git tracks this file, no memory loads, as it sets {FOLDER_SETTING} while {BLOCK_READS} is on"
@@ -4301,9 +4690,10 @@ class Finder:
 
     @cached_property
     def default_folders(self) -> dict[str, str]:
-        """Where each project's folder is unless a setting moves it, and its slug. It need not exist.
+        """The path `projects/NAME/memory` for each NAME, mapped to its slug. The folder need not exist.
 
-        By several reports older clients kept `_` and other letters, so the slug rule is applied to each name again.
+        By several reports, older clients kept `_` and other letters, so the slug rule is applied to each name
+        again.
         """
         slugs = {}
         for config in sorted(self.settings.configs):
@@ -4312,7 +4702,10 @@ class Finder:
         return slugs
 
     def _list_directory(self, parent: str) -> list[str]:
-        """All that a directory holds. One that cannot be listed goes into `unsearchable`."""
+        """Return the sorted paths in a directory.
+
+        A directory that exists and cannot be listed is added to `unsearchable`.
+        """
         try:
             return [os.path.join(parent, name) for name in sorted(os.listdir(parent))]
         except OSError:
@@ -4340,26 +4733,27 @@ NO_PROJECT = new_finding(
 
 
 class Stray(NamedTuple):
-    """A folder that a project has left behind or may have, and the folder that is used in its place."""
+    """A folder that a project has left behind, or may have, and the `destination` folder that the project uses now."""
 
     path: str
     destination: str
     project: str | None  # None if every project uses the destination
     guessed_from: str | None = None  # the clue, if this is a guess
-    notes: int = 0  # this and the time of its last write help to judge a guess
+    notes: int = 0  # the number of notes and the time of the last write help to judge a guess
     written: float = 0
 
 
 class MachineSurvey(NamedTuple):
-    """What is known of the whole machine."""
+    """The projects that we know of on this machine, and the memory folders that they use."""
 
     projects: list[str]  # the directories in which conversations have started, or would start now
-    uses: UsesByIdentity  # in all of those
+    uses: UsesByIdentity  # the memory folders that all those projects use
     defaults: dict[str, str]  # by its identity, the path of each folder that the client made under projects/
-    slug_matches: dict[str, SlugMatches]  # for each of those paths
+    slug_matches: dict[str, SlugMatches]  # for each of those folders, the directories that it may be named after
 
 
 def survey_machine(finder: Finder) -> MachineSurvey:
+    """Find the project behind each name under projects/, and collect the memory folders that all those projects use."""
     names_in = cache(names_by_slug)  # most slugs start alike
     matches = {folder: directories_with(slug, names_in) for folder, slug in finder.default_folders.items()}
     projects = [directory for found in matches.values() for directory in found.directories]
@@ -4375,23 +4769,26 @@ def survey_machine(finder: Finder) -> MachineSurvey:
 
 
 def is_linked_folder(folder: str) -> bool:
+    """Tell whether a folder, or its parent, is a symlink."""
     return os.path.islink(folder) or os.path.islink(os.path.dirname(folder))
 
 
 def default_path_of(finder: Finder, path: str) -> str | None:
-    """Did the client make this folder? If so, this is its path under projects/."""
+    """Return a folder's path under projects/ if the client made it, or else None."""
     return finder.survey().defaults.get(finder.identity(path))
 
 
 def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
-    """How does this folder load? Every route asks here, and the answer is a fact about the machine.
+    """Work out how a folder loads, and return its Place. Every route asks here, so all get the same answer.
 
-    It is memory if a conversation or a subagent loads it from any start that we know, and then it is cut.
-    Otherwise it is imported, or stranded, or unknown, as a copy is. `start` is a directory whose folder it is.
+    It is auto memory if a conversation or a subagent loads it from any start that we know, and then it is cut.
+    Otherwise it is imported, or stranded, or unknown, as a copy is. `start`, if given, is a directory whose memory
+    this folder is.
     """
     index = os.path.join(path, INDEX)
     uses = uses_of(finder, path, start)
-    is_memory = any(not use.obstacle for use in uses_of(finder, index, start))  # maybe another folder's, by a link
+    # The index may also be another folder's, through a symlink.
+    is_memory = any(not use.obstacle for use in uses_of(finder, index, start))
     importer = finder.importer_of(index)
     subagent = subagent_of(finder, path, uses)
 
@@ -4417,13 +4814,16 @@ def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
 
 
 def uses_of(finder: Finder, path: str, start: str | None = None) -> list[MemoryUse]:
-    """Those of a folder or an index, the one that counts most first: a conversation's that loads it."""
+    """List everything that uses this folder or index as its memory.
+
+    Uses that load it come first, and conversations before subagents.
+    """
     key = finder.identity(path)
     uses: list[MemoryUse] = []
     if start:
         uses += finder.uses_in(start).get(key, ())
     is_settled = any(not use.obstacle and not use.by_subagent for use in uses)
-    if not is_settled:  # if it is, no other use could change the answer, which spares most hooks the survey
+    if not is_settled:  # once settled, no other use can change the answer, so most hooks need no survey
         uses += finder.survey().uses.get(key, ())
         for project in finder.projects_holding(path):
             uses += finder.uses_in(project).get(key, ())
@@ -4431,7 +4831,10 @@ def uses_of(finder: Finder, path: str, start: str | None = None) -> list[MemoryU
 
 
 def subagent_of(finder: Finder, path: str, uses: Sequence[MemoryUse]) -> str | None:
-    """The name of the subagent whose folder this is: by its real path, or by the one that it is used under."""
+    """Return the name of the subagent whose folder this is, or None.
+
+    The path that it is used under counts, and its real path.
+    """
     used_as = path
     if uses:
         used_as = uses[0].path
@@ -4442,13 +4845,13 @@ def subagent_of(finder: Finder, path: str, uses: Sequence[MemoryUse]) -> str | N
 
 
 def importer_of(finder: Finder, index: str) -> str | None:
-    """Which file imports an index? That goes by the index's place alone."""
+    """Return the file that imports an index, if any: one of the user's, or one in a directory that holds the index."""
     directory = os.path.dirname(finder.real_path(index))
     return importer_among([*finder.imports.of_directories(directory), *users_imports(finder)], index)
 
 
 def users_imports(finder: Finder) -> list[Import]:
-    """They load unless they are switched off in a new project, and in each known one too."""
+    """Return the imports of the user's own files, or none if they are switched off in new and in all known projects."""
     imports = finder.imports.of_user
     if not imports or not are_imports_off(finder.settings.effective_at(OUTSIDE_PROJECTS)):
         return imports
@@ -4458,7 +4861,7 @@ def users_imports(finder: Finder) -> list[Import]:
 
 
 def imports_at(finder: Finder, directory: str) -> list[Import]:
-    """Those of a project, and the user's unless that project switches them off."""
+    """Return the imports that load in this directory: its project's, and the user's unless it switches them off."""
     imports = list(finder.imports.of_directories(real_path_of(directory)))
     if not are_imports_off(finder.settings.effective_at(directory)):
         imports += finder.imports.of_user
@@ -4466,7 +4869,10 @@ def imports_at(finder: Finder, directory: str) -> list[Import]:
 
 
 def add_finding_if_off_in_project(finder: Finder, directory: str, place: Place) -> Place:
-    """A run about one project adds that this project does not load its folder, though something else does."""
+    """Return the place with a `stranded` finding added if this project does not load it, though something else does.
+
+    Only a run about that one project does this.
+    """
     obstacle = finder.memory_of_project(directory).obstacle
     if not obstacle or place.findings or importer_among(imports_at(finder, directory), os.path.join(place, INDEX)):
         return place
@@ -4475,7 +4881,7 @@ def add_finding_if_off_in_project(finder: Finder, directory: str, place: Place) 
 
 
 def has_several_projects(finder: Finder, folder: str) -> bool:
-    """Whether slugs collide, as those of a/b and a-b do, so that two projects use one folder."""
+    """Tell whether several projects use this default folder because their slugs collide, as those of a/b and a-b do."""
     matches = finder.survey().slug_matches.get(folder)
     if matches is None:
         return False
@@ -4483,7 +4889,7 @@ def has_several_projects(finder: Finder, folder: str) -> bool:
 
 
 class UnusedVerdict(NamedTuple):
-    """Why nothing uses a folder that the client made, and where it belongs if that is known."""
+    """Why nothing uses a folder that the client made, and where its notes belong if that is known."""
 
     findings: tuple[Finding, ...]
     project: str | None = None
@@ -4491,7 +4897,10 @@ class UnusedVerdict(NamedTuple):
 
 
 def judge_unused(finder: Finder, folder: str) -> UnusedVerdict:
-    """In doubt, there is no finding."""
+    """Work out why nothing uses this default folder: its project is gone, or uses another.
+
+    In doubt, give no finding.
+    """
     matches = finder.survey().slug_matches[folder]
     if not matches.directories:
         return judge_without_project(finder, folder, matches.is_certain)
@@ -4507,6 +4916,10 @@ def judge_unused(finder: Finder, folder: str) -> UnusedVerdict:
 
 
 def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> UnusedVerdict:
+    """Judge a default folder whose project was not found.
+
+    It is `no-project` if that is certain, and `stranded` if the user's settings move all memory or switch it off.
+    """
     findings: tuple[Finding, ...] = ()
     is_a_slug = re.fullmatch(r"[-\w]+", from_disk(parent_name(folder)))
     if is_certain and is_a_slug:
@@ -4518,12 +4931,14 @@ def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> Unus
 
 
 def obstacle_findings(use: MemoryUse) -> tuple[Finding, ...]:
+    """Return the `stranded` finding for a use that has an obstacle, or else no finding."""
     if use.obstacle:
         return (use.obstacle.as_finding(),)
     return ()
 
 
 def stranded_by_move(finder: Finder, start: str) -> Finding:
+    """Return the finding for a folder that nothing loads because conversations in `start` use another."""
     cause = f"conversations in {start} use"
     if (moved := finder.settings.effective_at(start)[FOLDER_SETTING]).value:
         cause = f"{moved.file} has Claude Code use"
@@ -4537,17 +4952,21 @@ def stranded_by_move(finder: Finder, start: str) -> Finding:
 
 
 def all_folders(finder: Finder) -> list[str]:
-    """Each folder that is in use or that the client made, once, by the path that it is used under. None is empty."""
+    """Return each folder that is in use or that the client made, once, by the path that it is used under.
+
+    Empty folders are left out.
+    """
     survey = finder.survey()
     paths = dict(survey.defaults)
     for path in dict.fromkeys(use.path for uses in survey.uses.values() for use in uses):
         paths[finder.identity(path)] = uses_of(finder, path)[0].path
-    for path in finder.unsearchable:  # reading those will say what is wrong
+    for path in finder.unsearchable:  # these are listed too, so that reading them reports the error
         paths[finder.identity(path)] = path
     return sorted(filter(holds_memory, paths.values()))
 
 
 def all_places(finder: Finder) -> list[Place]:
+    """Return the Place of every folder that --all covers, marked as one that nobody picked."""
     return [finder.place_of(path)._replace(discovered=True, needs_index=False) for path in finder.all_folders()]
 
 
@@ -4559,14 +4978,14 @@ def subagent_folders(finder: Finder, directory: str) -> list[str]:
 
 
 def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
-    """The folders whose indexes conversations in these projects get through a CLAUDE.md."""
+    """Return the folders whose indexes a CLAUDE.md imports for conversations in these projects."""
     paths = dict.fromkeys(found.path for project in projects for found in imports_at(finder, project))
     folders = [os.path.dirname(path) for path in paths if os.path.basename(path) == INDEX]
     return [folder for folder in folders if not imported_index_has_no_notes(finder, folder)]
 
 
 def imported_index_has_no_notes(finder: Finder, folder: str) -> bool:
-    """Whether the files around an imported MEMORY.md are no notes, but a project's, the client's or the home's."""
+    """Tell whether the files around an imported MEMORY.md are no notes, but a project's, the client's or the home's."""
     holds_the_config = lies_in(real_path_of(finder.settings.config), real_path_of(folder))
     if holds_the_config or os.path.basename(folder) == ".claude":
         return not has_our_archive(folder)
@@ -4574,7 +4993,7 @@ def imported_index_has_no_notes(finder: Finder, folder: str) -> bool:
 
 
 def other_profiles(settings: Settings) -> list[str]:
-    """The directories, such as ~/.claude-work, in which the client keeps notes under another CLAUDE_CONFIG_DIR."""
+    """Return the directories, such as ~/.claude-work, that hold notes for another CLAUDE_CONFIG_DIR."""
     searched = {identity(os.path.join(config, "projects")) for config in settings.configs}
     profiles = {}
     for parent in os.path.expanduser("~"), os.path.dirname(settings.config):
@@ -4601,21 +5020,23 @@ class Orphan(NamedTuple):
 
     path: str
     slug: str
-    written: float  # when its index last was
+    written: float  # when its index was last changed
 
 
 class LeftBehind(NamedTuple):
     """The folders that the client made, and that nothing uses."""
 
-    strays: dict[str, Stray]  # by their identities, those whose destination is known
+    strays: dict[str, Stray]  # the folders whose destination is known, by identity
     orphans: list[Orphan]
 
 
 def folders_left_behind(finder: Finder) -> LeftBehind:
+    """Sort the default folders that nothing uses into strays, whose destination is known, and orphans."""
     strays = {}
     orphans = []
     for key, folder in finder.survey().defaults.items():
-        is_used = key in finder.survey().uses or uses_of(finder, folder)  # the first is quick, and true of most
+        # The first test is quick, and settles most folders.
+        is_used = key in finder.survey().uses or uses_of(finder, folder)
         if is_used or not holds_memory(folder) or not finder.place_of(folder).findings:
             continue
         unused = judge_unused(finder, folder)
@@ -4627,7 +5048,10 @@ def folders_left_behind(finder: Finder) -> LeftBehind:
 
 
 def last_written(folder: str) -> float:
-    """When the index was or, without one, the folder itself. What cannot be looked at counts as oldest."""
+    """Return when a folder's index was last changed or, without one, the folder itself.
+
+    If neither can be read, return 0.
+    """
     for path in os.path.join(folder, INDEX), folder:
         with suppress(OSError):
             return os.stat(path).st_mtime
@@ -4635,7 +5059,7 @@ def last_written(folder: str) -> float:
 
 
 def strays_of(finder: Finder, directory: str) -> list[Stray]:
-    """The folders that a project is known to have left behind, and then those that it may have."""
+    """Return the folders that a project is known to have left behind, and then those that it may have."""
     return [*known_strays_of(finder, directory), *guesses_for(finder, directory)]
 
 
@@ -4645,7 +5069,11 @@ def known_strays_of(finder: Finder, directory: str) -> list[Stray]:
 
 
 def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
-    """A hook runs at every start. So it guesses only once, and after that surveys only if a name gives it cause."""
+    """Return the strays that a hook should report for this project.
+
+    A hook runs at every start, so it guesses only in the first conversation. Later it looks for known strays only
+    if another folder's slug starts like the project's.
+    """
     if finder.is_first_conversation(directory):
         return strays_of(finder, directory)
     project = finder.project_of(directory)
@@ -4658,7 +5086,10 @@ def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
 
 
 def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
-    """The folders without a project that had this one's name or lay beside it, and hold something that it lacks."""
+    """Yield the orphans that this project may have left behind: those that had its name, or lay beside it.
+
+    An orphan counts only while it holds something that the project's folder lacks.
+    """
     root = finder.project_of(directory).root
     if same_place(root, os.path.expanduser("~")):
         return
@@ -4683,18 +5114,22 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
 
 
 def slug_endings_of(directory: str) -> tuple[str, ...]:
-    """Return how the slug of any directory of this name ends. A name with no ASCII letter or digit tells nothing."""
+    """Return the endings that the slug of any directory of this name has.
+
+    A name with no ASCII letter or digit has none.
+    """
     slugs = every_slug_of(os.sep + os.path.basename(directory))
     return tuple(slug for slug in slugs if slug.strip("-"))
 
 
 def slugs_of_repositories_in(directory: str) -> tuple[str, ...]:
-    """Return the slug endings of the repositories right in a directory. A folder that ends so is a repository's."""
+    """Return the slug endings of the git repositories directly in a directory, by which to recognise their orphans."""
     marks = glob(os.path.join(escape(directory), "*", ".git"))
     return tuple(slug for mark in marks for slug in slug_endings_of(os.path.dirname(mark)))
 
 
 def modification_time(path: str) -> float:
+    """Return when a file was last changed, or NEVER if it is not there."""
     try:
         return os.lstat(path).st_mtime
     except OSError:  # such as a lock file, which has gone since it was listed
@@ -4702,12 +5137,16 @@ def modification_time(path: str) -> float:
 
 
 def time_of_oldest_file(directory: str) -> float:
+    """Return the earliest modification time among the names at a directory's top, or NEVER if it has none."""
     paths = glob(os.path.join(escape(directory), "*")) + glob(os.path.join(escape(directory), ".*"))
     return min(map(modification_time, paths), default=NEVER)
 
 
 def time_of_first_own_note(finder: Finder, folder: str) -> float:
-    """A note that was copied in has kept its date, which says nothing of this folder."""
+    """Return the modification time of a folder's oldest note, or NEVER.
+
+    A note copied from another folder is skipped, since it has kept that folder's date.
+    """
     dated = [(modification_time(path_of(folder, name)), name) for name in finder.notes_in(folder)]
     for written, name in sorted(dated):
         if not is_copy_from_another_folder(finder, folder, name):
@@ -4716,7 +5155,7 @@ def time_of_first_own_note(finder: Finder, folder: str) -> float:
 
 
 def is_copy_from_another_folder(finder: Finder, folder: str, note: str) -> bool:
-    """Whether another folder has this note too, by the same name and with its text, to which it may have added."""
+    """Tell whether another memory folder has a note of this name, all of whose text is in this folder's note."""
     own_identity = identity(folder)
     top_name = note.partition("/")[0]
     others = (other for key, other in finder.folders_by_name().get(top_name, ()) if key != own_identity)
@@ -4724,7 +5163,10 @@ def is_copy_from_another_folder(finder: Finder, folder: str, note: str) -> bool:
 
 
 def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
-    """For each name, the identity and the path of every folder that has it at its top. Retired ones count too."""
+    """Map each file name to the identity and path of every memory folder that has it at its top.
+
+    Retired folders count too.
+    """
     folders = list(finder.all_folders())
     for default in finder.default_folders:
         folders += glob(os.path.join(escape(os.path.dirname(default)), RETIRED, "*"))
@@ -4738,7 +5180,7 @@ def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
 
 
 def notes_in(folder: str) -> list[str]:
-    """For a guess, a folder that cannot be listed has no notes."""
+    """Return the names of a folder's notes, or none if it cannot be listed."""
     try:
         notes, _ = list_folder(folder, set())
     except FAILURES:
@@ -4752,14 +5194,15 @@ def notes_in(folder: str) -> list[str]:
 
 
 class Inventory(NamedTuple):
-    """What the copy that we print would meet in a folder, which is all but the dot-names at its top."""
+    """What the copy command that we print would meet in a folder: everything but the dot-names at its top."""
 
     files: list[str]
-    folder_links: list[str]  # it would take all that is behind these
+    folder_links: list[str]  # symlinks to folders; the copy would take all that is behind them
     broken_links: list[str]
 
 
 def inventory_of(folder: str) -> Inventory:
+    """List a folder's files of any type, its links to folders and its broken links. No link to a folder is followed."""
     top = real_path_of(folder)
     files = []
     folder_links = []
@@ -4782,7 +5225,7 @@ def inventory_of(folder: str) -> Inventory:
 
 
 def lines_of(folder: str, name: str) -> list[str]:
-    """A Markdown file's lines, less the blank ones and those that we write."""
+    """Return a Markdown file's lines, without the blank ones and those that this tool writes."""
     data = read_file(path_of(folder, name)) or b""
     lines = without_our_lines(exact_text(data)).split("\n")
     if name == ARCHIVE and is_ours(data):
@@ -4791,6 +5234,10 @@ def lines_of(folder: str, name: str) -> list[str]:
 
 
 def missing_files(finder: Finder, old: str, new: str) -> Iterator[str]:
+    """Yield the files of the old folder that the new one lacks.
+
+    An index or archive with nothing of the user's is skipped.
+    """
     for name in finder.inventory_of(old).files:
         if name in (INDEX, ARCHIVE) and not finder.lines_of(old, name):  # it holds nothing of the user's
             continue
@@ -4799,13 +5246,17 @@ def missing_files(finder: Finder, old: str, new: str) -> Iterator[str]:
 
 
 def differing_files(finder: Finder, old: str, new: str) -> Iterator[str]:
+    """Yield the files that both folders have, where the new version lacks something of the old."""
     for name in finder.inventory_of(old).files:
         if holds_any(new, to_disk(name)) and not is_merged(finder, old, new, name):
             yield name
 
 
 def is_merged(finder: Finder, old: str, new: str, name: str) -> bool:
-    """Whether the new file has the old one's bytes or, in Markdown, its lines in their order. In doubt it has not."""
+    """Tell whether the new folder's file has the old one's bytes or, in Markdown, all its lines in their order.
+
+    If either cannot be read, say no.
+    """
     from filecmp import cmp
 
     try:
@@ -4818,7 +5269,10 @@ def is_merged(finder: Finder, old: str, new: str, name: str) -> bool:
 
 
 def has_anything_to_bring_over(finder: Finder, old: str, new: str) -> bool:
-    """Whether there is anything left to copy or to merge. In doubt there is."""
+    """Tell whether the old folder has anything left to copy or merge into the new one.
+
+    If it cannot be read, say yes.
+    """
     try:
         return any(missing_files(finder, old, new)) or any(differing_files(finder, old, new))
     except FAILURES:
@@ -4830,9 +5284,9 @@ def has_anything_to_bring_over(finder: Finder, old: str, new: str) -> bool:
 # ======================================================================================
 
 
-MAX_LINKS = 32  # to follow in one chain, which may be a loop
+MAX_LINKS = 32  # how many symlinks to follow in one chain, which may be a loop
 MOST_SAMPLES = 3
-BULLET_OR_LINK = r"^[-*+] +|\[(?P<text>[^][]*)\]\([^()]*\)"  # of which a sample keeps only the link's text
+BULLET_OR_LINK = r"^[-*+] +|\[(?P<text>[^][]*)\]\([^()]*\)"  # a sample keeps only the link's text
 
 # We cannot know that no container, worktree or synced machine uses a folder. So its notes are copied and never
 # moved, and only the last step, which is the person's to judge, takes the old folder out of use.
@@ -4850,7 +5304,7 @@ ReferencesByDirectory = dict[str, list[Reference]]  # by the directory that they
 
 
 class Retirement(NamedTuple):
-    """The move that would take a folder out of use, and a tie that this would break."""
+    """The move that would take a folder out of use, and a symlink or import that the move would break, if any."""
 
     path: str
     new_path: str
@@ -4862,23 +5316,25 @@ class Handover(NamedTuple):
 
     stray: Stray
     used_by: str | None  # the project here whose memory the old folder is, or the file that imports its index
-    synced_as: str | None  # what the old folder is, if something keeps it in sync that a copy would escape
+    synced_as: str | None  # words such as "is a git checkout", if the old folder is synced and a copy would not be
     can_share: bool  # the project may be pointed at the old folder, and no notes would drop out of sight
-    samples: list[str]  # of what the old folder says, by which to see a wrong pairing
+    samples: list[str]  # a few lines from the old folder, by which a person can see a wrong pairing
     inventory: Inventory
     missing: list[str]  # the files that the destination lacks,
     missing_notes: list[str]  # and those of them that are notes
     differing: list[str]
     untrusted: list[str]  # the symlinks that the copy or the merge would go through, and that may be a stranger's
     may_fall_short: bool  # some kinds of `cp -n` skip a subfolder that the destination has already
-    retirement: Retirement | None  # once nothing is missing, and only for an unused folder that the client made
+    retirement: Retirement | None  # set once nothing is missing, for an unused folder that the client made
 
     @property
     def is_open(self) -> bool:
+        """Whether anything is left to copy or to merge."""
         return bool(self.missing or self.differing)
 
 
 def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory) -> Handover:
+    """Compare a stray with its destination, and work out what is left to copy, merge or retire."""
     if lies_in(real_path_of(stray.destination), real_path_of(stray.path)):
         raise ReachError(
             f"it cannot be copied to {stray.destination}, which lies inside it; set {FOLDER_SETTING} elsewhere"
@@ -4899,7 +5355,7 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
     untrusted = links_out_of(stray.path, untrusted_links(stray.path, missing + differing))
     untrusted += links_out_of(stray.destination, untrusted_links(stray.destination, differing))
     samples = []
-    if missing or differing:  # only then are they shown, and they may take a second read of every note
+    if missing or differing:  # only then are samples shown, and they may take a second read of every note
         samples = samples_of(old)
     top_names = {to_disk(name.partition("/")[0]) for name in missing}
     retirement = None
@@ -4940,7 +5396,10 @@ def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
 
 
 def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
-    """In words. A checkout that holds the destination too, such as a whole ~/.claude, goes on syncing the copy."""
+    """Return words such as "is a git checkout" if the old folder seems to be synced, and a copy would not be.
+
+    A checkout that also holds the destination, such as a whole ~/.claude, does not count.
+    """
     real = real_path_of(stray.path)
     checkout = locate_project(real).checkout
     if holds_any(checkout, ".git") and not lies_in(real_path_of(stray.destination), checkout):
@@ -4955,7 +5414,10 @@ def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
 
 
 def samples_of(folder: Folder) -> list[str]:
-    """A few descriptions, else index lines. Standing rules come last, as they read alike in any project."""
+    """Return a few descriptions or index lines that show what a folder is about.
+
+    Standing rules come last, as they read alike in any project.
+    """
     names = sorted(folder.notes, key=lambda name: is_standing_rule(name, folder.notes[name]))
     samples = [folder.descriptions[name] for name in names]
     for line in users_lines(folder.load, *BODY_ZONES):
@@ -4966,6 +5428,7 @@ def samples_of(folder: Folder) -> list[str]:
 
 
 def retirement_of(folder: str, references: ReferencesByDirectory) -> Retirement:
+    """Choose a free name under .retired/ for a folder, and find a symlink or import from outside that leads into it."""
     parent = os.path.dirname(folder)
     retired = os.path.join(parent, RETIRED)
     name = "memory"
@@ -4983,7 +5446,7 @@ def retirement_of(folder: str, references: ReferencesByDirectory) -> Retirement:
 
 
 def references_on_machine(finder: Finder, strays: Sequence[Stray]) -> ReferencesByDirectory:
-    """Each link and each import that we know of, under every directory that it leads into."""
+    """Collect each symlink and each import that we know of, under every directory that it leads into."""
     references: ReferencesByDirectory = defaultdict(list)
     for reference, path in dict.fromkeys(
         [*links_in_memory(finder, strays), *references_in_instructions(finder, strays)]
@@ -4994,7 +5457,7 @@ def references_on_machine(finder: Finder, strays: Sequence[Stray]) -> References
 
 
 def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Reference, str]]:
-    """Each memory folder, and each file in one, that is a symlink."""
+    """Yield each symlink that is a memory folder or lies in one, as a Reference and as the path to follow."""
     folders = {*finder.default_folders, *finder.all_folders(), *(stray.destination for stray in strays)}
     for profile in other_profiles(finder.settings):
         folders.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
@@ -5005,7 +5468,10 @@ def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[R
 
 
 def references_in_instructions(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[Reference, str]]:
-    """Each CLAUDE.md, which may be a link, and all that it imports. Here one that needs approval counts too."""
+    """Yield a Reference, and the path to follow, for each instruction file and each of its imports.
+
+    An instruction file counts because it may be a symlink. Here an import that needs approval counts too.
+    """
     projects = [*finder.survey().projects, *filter(None, (stray.project for stray in strays))]
     located = map(finder.project_of, projects)
     directories = dict.fromkeys(
@@ -5019,7 +5485,7 @@ def references_in_instructions(finder: Finder, strays: Sequence[Stray]) -> Itera
 
 
 def targets_of(path: str) -> Iterator[str]:
-    """Where a path lies, and each place to which a chain of symlinks leads from there. It may pass through a folder."""
+    """Yield a path's real location, and then each location along the chain of symlinks that starts there."""
     for _ in range(MAX_LINKS):
         directory, name = os.path.split(path)
         path = os.path.normpath(os.path.join(real_path_of(directory), name))
@@ -5040,7 +5506,7 @@ ArgumentKind = Literal["project", "folder", "index", "project or folder"]
 
 
 class ResolvedArgument(NamedTuple):
-    """What an argument was taken for, and the memory folder that it stands for, or else a refusal."""
+    """What an argument was taken for, and the memory folder that it stands for, or else why it is refused."""
 
     path: str
     kind: ArgumentKind
@@ -5050,7 +5516,7 @@ class ResolvedArgument(NamedTuple):
 
 
 def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: bool = False) -> list[Place]:
-    """The memory folder of the project around `start` (by default, here), or every one on the machine.
+    """Return the memory folder of the project around `start` (by default, here), or every one on the machine.
 
     Empty folders are left out, so the list may be empty.
     """
@@ -5069,14 +5535,14 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
 
 
 def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
-    """The folder that a caller of the library means, with all that a Place tells worked out."""
+    """Turn a library caller's path or Place into a complete Place. Raise ReachError if it is no memory folder."""
     if not isinstance(folder, Place):
         finder = Finder(working_directory())
         resolution = resolve_argument(finder, absolute(os.fspath(folder)))
         place = place_of_sole_argument(finder, resolution)
         if place is None:
             raise ReachError(resolution.refusal)
-    elif folder.loader is None:  # it was made by hand
+    elif folder.loader is None:  # the caller built this Place
         place = Finder(working_directory()).place_of(absolute(folder.path))
         place = place._replace(
             project=folder.project or place.project,
@@ -5090,14 +5556,14 @@ def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
 
 
 def place_of_sole_argument(finder: Finder, resolution: ResolvedArgument) -> Place | None:
-    """An argument's folder, in a run that is about nothing else."""
+    """Return the Place of a run's only argument. For a project, add a finding if that project does not load it."""
     if resolution.place and resolution.kind == "project":
         return add_finding_if_off_in_project(finder, resolution.path, resolution.place)
     return resolution.place
 
 
 def absolute(argument: str) -> str:
-    """A path as a person gave it, in full and without a final slash."""
+    """Return a path that a person gave as an absolute path, with `~` expanded and no final slash."""
     try:
         return os.path.abspath(os.path.expanduser(usable_path(argument)))
     except FileNotFoundError as error:
@@ -5105,7 +5571,7 @@ def absolute(argument: str) -> str:
 
 
 def working_directory() -> str | None:
-    """None if it has been deleted, as a removed worktree is."""
+    """Return the current directory, or None if it has been deleted, as a removed worktree is."""
     try:
         return os.getcwd()
     except FileNotFoundError:
@@ -5113,24 +5579,27 @@ def working_directory() -> str | None:
 
 
 def is_known_folder(finder: Finder, path: str) -> bool:
-    """Whether the client uses this directory as a memory folder, or made it as one. Then it is never in doubt."""
+    """Tell whether the client uses this directory as a memory folder, or made it as one."""
     return bool(uses_of(finder, path) or default_path_of(finder, path))
 
 
 def has_memory_name(path: str) -> bool:
-    """As `memory` and a subagent's folder have, unless it is marked as a project."""
+    """Tell whether a directory is named like a memory folder, `memory` or a subagent's, and has no project marks."""
     is_so_named = os.path.basename(path) == "memory" or parent_name(path) in AGENT_SCOPES
     return is_so_named and not has_project_marks(path)
 
 
 def imports_own_index(finder: Finder, path: str) -> bool:
-    """Whether a directory's own CLAUDE.md imports the MEMORY.md at its top."""
+    """Tell whether a directory's own instruction files import the MEMORY.md at its top."""
     imports = finder.imports.of_directory(real_path_of(path))
     return importer_among(imports, os.path.join(path, INDEX)) is not None
 
 
 def is_project_with_own_memory_md(finder: Finder, path: str) -> bool:
-    """Such a MEMORY.md is a page of the project, and the files around it are no notes, unless the person said so."""
+    """Tell whether a directory is a project that imports the MEMORY.md at its top, and so is no memory folder.
+
+    It counts as a memory folder all the same if it is named or used as one, or has our archive.
+    """
     if not imports_own_index(finder, path) or has_memory_name(path):
         return False
     return not has_our_archive(path) and not is_known_folder(finder, path)
@@ -5144,18 +5613,21 @@ def has_our_archive(path: str) -> bool:
 
 
 def has_sign_of_memory(path: str) -> bool:
-    """Other than an index, which a memory folder may have lost and a project may have too."""
+    """Tell whether a directory has an archive, our backups or a memory folder's name.
+
+    An index is no such sign: a memory folder may have lost it, and a project may have one too.
+    """
     return holds_any(path, ARCHIVE, BACKUPS) or has_memory_name(path)
 
 
 def is_own_project(path: str) -> bool:
-    """True of a git checkout's top, and of any directory outside git."""
+    """Tell whether the client takes this directory as a project: it is a git checkout's top, or outside git."""
     project = locate_project(path)
     return project.start == project.checkout
 
 
 def resolve_argument(finder: Finder, path: str) -> ResolvedArgument:
-    """What a person means by an absolute path: that folder, an index's folder, or a project's."""
+    """Work out what a person means by an absolute path: that memory folder, an index's folder, or a project's."""
     if os.path.basename(path) == INDEX and not os.path.isdir(path):
         return resolve_as_folder(finder, os.path.dirname(path))._replace(path=path, kind="index")
     if holds_any(path, INDEX):
@@ -5166,7 +5638,10 @@ def resolve_argument(finder: Finder, path: str) -> ResolvedArgument:
 
 
 def folder_named_after(finder: Finder, directory: str) -> str | None:
-    """The memory of a project whose directory is gone. If that has been retired since, reading it will say so."""
+    """Return the default memory folder of a project whose directory is gone, or None.
+
+    A folder that has since been retired is returned too, so that reading it can say so.
+    """
     forms = unicode_forms(real_path_of(directory)) + unicode_forms(directory)
     slugs = {comparable_slug(folder_name_of(form)) for form in forms}
     folders = [folder for folder, slug in finder.default_folders.items() if slug in slugs]
@@ -5175,7 +5650,10 @@ def folder_named_after(finder: Finder, directory: str) -> str | None:
 
 
 def resolve_with_index(finder: Finder, path: str) -> ResolvedArgument:
-    """Many projects have a MEMORY.md of their own. To take one for an index would write into a repository."""
+    """Resolve a directory that holds a MEMORY.md: as a memory folder, as a project, or as ambiguous.
+
+    Many projects have a MEMORY.md of their own, and to take that for an index would write into a repository.
+    """
     if is_project_with_own_memory_md(finder, path):
         return resolve_as_project(finder, path)
     is_a_folder = is_known_folder(finder, path) or imports_own_index(finder, path)
@@ -5186,19 +5664,22 @@ def resolve_with_index(finder: Finder, path: str) -> ResolvedArgument:
 
 
 def resolve_without_index(finder: Finder, path: str) -> ResolvedArgument:
-    """A directory stands for its project, unless it may have lost its index. A wrong guess could write elsewhere."""
+    """Resolve a directory that holds no MEMORY.md.
+
+    It stands for its project, unless it may be a memory folder that has lost its index, since a wrong guess would
+    write elsewhere.
+    """
     try:
         names = os.listdir(path)
-    except OSError:  # the trouble comes up again, as this one folder's, when it is read
+    except OSError:  # the error is reported for this one folder when it is read
         return resolve_as_folder(finder, path)
     if has_sign_of_memory(path):
         return resolve_as_folder(finder, path)
     if is_parent_of_subagents(finder, path):
         return resolve_as_subagents_parent(finder, path)
     is_top = has_project_marks(path) or is_own_project(path)
-    is_top_with_memory = is_top and holds_any(
-        finder.memory_of_project(path).path, INDEX
-    )  # for which no survey is needed
+    # This common case is tested first, because it needs no survey of the machine.
+    is_top_with_memory = is_top and holds_any(finder.memory_of_project(path).path, INDEX)
     if not is_top_with_memory and is_known_folder(finder, path):
         return resolve_as_folder(finder, path)
     if is_top or not any(is_markdown(name) or name == "memory" for name in names):
@@ -5227,10 +5708,15 @@ def resolve_as_subagents_parent(finder: Finder, path: str) -> ResolvedArgument:
 
 
 def resolve_as_folder(finder: Finder, path: str) -> ResolvedArgument:
+    """Take a path as the memory folder itself."""
     return ResolvedArgument(path, "folder", finder.place_of(path))
 
 
 def resolve_as_project(finder: Finder, directory: str) -> ResolvedArgument:
+    """Take a directory as a project, and find its memory folder.
+
+    If it has none, the refusal says what to give instead.
+    """
     folder = finder.memory_of_project(directory).path
     if holds_memory(folder):
         return ResolvedArgument(directory, "project", finder.place_of(folder, directory))
@@ -5248,13 +5734,14 @@ def resolve_as_project(finder: Finder, directory: str) -> ResolvedArgument:
 
 
 def resolve_start_directory(finder: Finder) -> ResolvedArgument:
+    """Take the directory in which this run started as a project, as a command with no argument does."""
     if finder.start_directory is None:
         return ResolvedArgument("", "folder", None, DELETED_DIRECTORY)
     return resolve_as_project(finder, finder.start_directory)
 
 
 def project_around(finder: Finder, directory: str) -> str | None:
-    """The nearest directory above this one, short of the home directory, that has memory."""
+    """Return the nearest project above this directory, short of the home, whose memory folder has an index."""
     for outer in path_and_parents(os.path.dirname(directory)):
         if same_place(outer, os.path.expanduser("~")):
             break
@@ -5265,24 +5752,27 @@ def project_around(finder: Finder, directory: str) -> str | None:
 
 
 def could_have_memory_elsewhere(finder: Finder, path: str) -> bool:
-    """Whether it is marked as a project, or a conversation that starts there would get a folder named after it."""
+    """Tell whether a directory is marked as a project, or a conversation there would get a folder named after it."""
     if has_project_marks(path):
         return True
     return is_own_project(path) and not finder.settings.effective_at(path)[FOLDER_SETTING].value
 
 
 def likely_memory_of(finder: Finder, project: str) -> str | None:
-    """Its folder or, if that is empty, one that it may have left behind."""
+    """Return a project's memory folder or, if that is empty, one that it may have left behind.
+
+    None if there is neither.
+    """
     own = finder.memory_of_project(project).path
     if holds_memory(own):
         return own
-    if not may_be_source_tree(project):  # then a guess is too little to go by
+    if not may_be_source_tree(project):  # a mere guess is no reason to doubt that this is a memory folder
         return None
     return next((stray.path for stray in strays_of(finder, project)), None)
 
 
 def may_be_source_tree(path: str) -> bool:
-    """Whether it is marked as a project, or has more than notes at its top and no sign of a memory folder."""
+    """Tell whether a directory is marked as a project, or has files other than notes and no sign of a memory folder."""
     if has_project_marks(path):
         return True
     others = filterfalse(is_markdown, glob(os.path.join(escape(path), "*")))
@@ -5290,7 +5780,10 @@ def may_be_source_tree(path: str) -> bool:
 
 
 def require_folder(path: str, needs_index: bool) -> None:
-    """Refuse what is no memory folder, before searching it, and point to the one that was meant."""
+    """Raise ReachError if a path is no memory folder, or lacks an index that it needs.
+
+    Name what may have been meant.
+    """
     index = os.path.join(usable_path(path), INDEX)
     if link := dangling_link(index):
         target = os.readlink(link)
@@ -5310,11 +5803,15 @@ def require_folder(path: str, needs_index: bool) -> None:
 
 
 def was_retired(folder: str) -> bool:
+    """Tell whether a folder called `memory` has a `.retired/memory` beside it."""
     return os.path.basename(folder) == "memory" and holds_any(os.path.dirname(folder), f"{RETIRED}/memory")
 
 
 def argument_for(finder: Finder, place: Place, start: str | None = None) -> str:
-    """What to type for the same report on a folder: its project, the `start` in that, its path, or its index."""
+    """Return the argument for a printed command that gives the same report on this folder.
+
+    The first that works is taken: its project, the directory `start`, its path, or its index.
+    """
     for argument in filter(None, [place.project, start, place.path]):
         meant = place_of_sole_argument(finder, resolve_argument(finder, argument))
         if meant and same_place(meant.path, place.path) and meant.findings == place.findings:
@@ -5323,7 +5820,7 @@ def argument_for(finder: Finder, place: Place, start: str | None = None) -> str:
 
 
 def pair_of(finder: Finder, first: ResolvedArgument, second: ResolvedArgument) -> Stray | None:
-    """What `check OLD_FOLDER PROJECT` says, if these two arguments are a memory folder and another's project."""
+    """Read two arguments as `check OLD_FOLDER PROJECT`, and return that pairing. None if they are anything else."""
     old = old_folder_in(finder, first)
     if old is None or not is_new_project(finder, second, old):
         return None
@@ -5348,7 +5845,10 @@ def pair_of_projects(finder: Finder, first: ResolvedArgument, second: ResolvedAr
 
 
 def old_folder_in(finder: Finder, resolution: ResolvedArgument) -> Place | None:
-    """The folder, if a project may have left it behind. A source tree must be given by its index to count."""
+    """Return an argument's folder if it can be the OLD_FOLDER of a pair, or else None.
+
+    A source tree counts only if it is given by its index.
+    """
     place = resolution.place
     if resolution.kind not in ("folder", "index") or place is None or place.subagent or not holds_memory(place.path):
         return None
@@ -5361,6 +5861,7 @@ def old_folder_in(finder: Finder, resolution: ResolvedArgument) -> Place | None:
 
 
 def is_new_project(finder: Finder, resolution: ResolvedArgument, old: Place) -> bool:
+    """Tell whether an argument can be the PROJECT of a pair whose old folder is `old`."""
     if lies_in(resolution.path, finder.projects):  # a memory folder's parent is a likely slip
         return False
     if resolution.kind in ("project", "project or folder"):
@@ -5379,7 +5880,7 @@ LISTING_SUFFIXES = (".json", ".jsonl", ".ndjson")
 
 
 class Snapshot:
-    """A folder or a listing as sets, for comparison."""
+    """The names in a folder or a listing, and which of them are buried, for comparison with a baseline."""
 
     def __init__(self, kind: Literal["folder", "listing"], names: Iterable[str], buried: Iterable[str] = ()) -> None:
         self.kind = kind
@@ -5391,7 +5892,7 @@ class BaselineDiff(NamedTuple):
     """What changed in a folder or a listing since the baseline."""
 
     path: str
-    gone: bool  # the whole of it
+    gone: bool  # the whole folder or listing has vanished
     vanished: list[str]
     newly_buried: list[str]
     recovered: list[str]
@@ -5399,6 +5900,7 @@ class BaselineDiff(NamedTuple):
 
     @property
     def is_worse(self) -> bool:
+        """Whether anything has vanished or is newly buried."""
         return bool(self.gone or self.vanished or self.newly_buried)
 
 
@@ -5410,7 +5912,7 @@ class PrefixMatch(NamedTuple):
     as_written: int
     normalized: int
     lost: int
-    siblings: dict[str, int]  # what a plain string match finds besides, with the memories in each
+    siblings: dict[str, int]  # the other paths that a plain string match finds, with the memories in each
 
 
 class Listing(NamedTuple):
@@ -5422,6 +5924,7 @@ class Listing(NamedTuple):
 
 
 def is_listing(path: str) -> bool:
+    """Tell whether an argument is a hosted store's saved listing, by its JSON extension."""
     return path.lower().endswith(LISTING_SUFFIXES) and not os.path.isdir(path)
 
 
@@ -5436,7 +5939,10 @@ def read_json(path: str) -> list[Any]:
 
 
 def listing_rows(values: list[Any]) -> list[Any]:
-    """The rows of arrays and list responses, in any mix."""
+    """Flatten JSON arrays and list responses, in any mix, into their rows.
+
+    Refuse a listing whose last page is missing.
+    """
     rows = []
     next_page = None
     for value in values:
@@ -5454,7 +5960,7 @@ def listing_rows(values: list[Any]) -> list[Any]:
 
 
 def count_directories(memories: Iterable[str]) -> int:
-    """Build the tree of directories, and count each as it is added."""
+    """Count the distinct directories in these memories' paths."""
     top: dict[str, Any] = {}
     count = 0
     for path in memories:
@@ -5468,6 +5974,7 @@ def count_directories(memories: Iterable[str]) -> int:
 
 
 def read_listing(path: str) -> Listing:
+    """Read a hosted store's saved listing. Refuse one that is malformed or incomplete."""
     from bisect import bisect
 
     paths = set()
@@ -5491,6 +5998,7 @@ def read_listing(path: str) -> Listing:
 
 
 def match_prefix(prefix: str, paths: Iterable[str]) -> PrefixMatch:
+    """Count the paths that a `path_prefix` matches: as a plain string, as written, and with a final slash."""
     whole_segments = prefix.removesuffix("/") + "/"
     matches = [path for path in paths if path.startswith(prefix)]
     lost = [path for path in matches if not path.startswith(whole_segments)]
@@ -5506,7 +6014,7 @@ def match_prefix(prefix: str, paths: Iterable[str]) -> PrefixMatch:
 
 
 def snapshots_in(report: Json) -> dict[str, Snapshot]:
-    """The folders and listings in what `check --json` prints, by their real paths."""
+    """Return a snapshot of each folder and listing in a `check --json` report, by its real path."""
     snapshots = {}
     for folder in report["folders"]:
         notes = folder["notes"]
@@ -5518,6 +6026,7 @@ def snapshots_in(report: Json) -> dict[str, Snapshot]:
 
 
 def read_baseline(path: str) -> dict[str, Snapshot]:
+    """Read a saved `check --json` report, and return its snapshots by path. Refuse any other file."""
     advice = "save one with `check --json`"
     report, *more = read_json(path)
     if more or not isinstance(report, dict) or report.get("schema") != SCHEMA:
@@ -5529,7 +6038,7 @@ def read_baseline(path: str) -> dict[str, Snapshot]:
 
 
 def is_on_disk(folder: str, name: str) -> bool:
-    """In either Unicode form."""
+    """Tell whether a folder has a file of this name, in either Unicode form."""
     with suppress(ValueError):  # no file can have this name
         paths = [path_of(folder, form) for form in (name, normalize("NFD", name))]
         return any(may_have_type(stat.S_IFREG, path) for path in paths)
@@ -5537,6 +6046,7 @@ def is_on_disk(folder: str, name: str) -> bool:
 
 
 def baseline_diff_of(path: str, old: Snapshot, new: Snapshot) -> BaselineDiff:
+    """Compare two snapshots of one folder or listing. A note that is still on disk has not vanished."""
     if old.kind != new.kind:
         raise ReachError(f"it is the baseline of a {old.kind}, and this is a {new.kind}; give the matching one")
     vanished = sorted(old.names - new.names)
@@ -5547,7 +6057,10 @@ def baseline_diff_of(path: str, old: Snapshot, new: Snapshot) -> BaselineDiff:
 
 
 def compare_with_baseline(baseline: dict[str, Snapshot], now: dict[str, Snapshot]) -> Iterator[BaselineDiff]:
-    """What changed, path by path. Of what this run did not check, only the disk can tell."""
+    """Yield what has changed since the baseline, path by path.
+
+    A folder that this run did not check is compared with the disk, for vanished notes only.
+    """
     # If no path matches, the baseline was made somewhere else, and says nothing of what is new here.
     is_from_elsewhere = baseline and baseline.keys().isdisjoint(now)
     for path in sorted(baseline.keys() | now.keys()):
@@ -5576,7 +6089,7 @@ MentionFate = Literal[Zone, "ambiguous"]
 
 
 class Mention(NamedTuple):
-    """A line of `file` that names the note `names`, or tries to."""
+    """A line of `file` that names the note in `names`, or tries to."""
 
     file: str
     line: int | None
@@ -5586,13 +6099,15 @@ class Mention(NamedTuple):
 
 
 class NoteTrace(NamedTuple):
+    """The answer to --why: how far a note is from the index, and what names it."""
+
     note: str
     steps: int | None
-    mentions: list[Mention]  # the hops of its route or, if it has none, all that names it even so
+    mentions: list[Mention]  # the hops of the note's route or, if it has none, the lines that name it anyway
 
 
 def first_mentions(folder: Folder, source: str, name: str) -> dict[MentionFate, Mention]:
-    """The first line of `source` that names a file, for each fate that such a line has."""
+    """Return the first line of `source` that names this file, for each fate: loaded, past the cut and so on."""
     load = folder.load
     if source != INDEX:
         load = load._replace(parts=[IndexPart("loaded", 1, decode(folder.read(source)))])
@@ -5609,7 +6124,10 @@ def first_mentions(folder: Folder, source: str, name: str) -> dict[MentionFate, 
 
 
 def find_asked_note(folder: Folder, asked: str) -> str:
-    """The one note that a person means by this name."""
+    """Return the one note that --why's argument means.
+
+    Raise ReachError, with suggestions, if there are none or several.
+    """
     candidates = folder.catalog.find_file(asked.replace(os.sep, "/"), "") or folder.catalog.find_wikilink(asked, "")
     notes = [name for name in candidates if name in folder.notes]
     if len(notes) == 1:
@@ -5621,7 +6139,7 @@ def find_asked_note(folder: Folder, asked: str) -> str:
 
 
 def nearest_notes(folder: Folder, asked: str) -> list[str]:
-    """Those whose names hold this text, the shortest first, or else those that it may be a typo of."""
+    """Return the notes whose names contain the asked text, the shortest first, or else those that are spelled alike."""
     from difflib import get_close_matches
 
     wanted = loose_form(stem_of(base_name(asked)))
@@ -5631,6 +6149,7 @@ def nearest_notes(folder: Folder, asked: str) -> list[str]:
 
 
 def trace_note(folder: Folder, asked: str) -> NoteTrace:
+    """Answer --why: give the hops of a note's route or, if it has none, the lines that name it to no effect."""
     note = find_asked_note(folder, asked)
     routes = walk(folder, folder.load, folder.archive)
     mentions: list[Mention] = []
@@ -5650,7 +6169,8 @@ def trace_note(folder: Folder, asked: str) -> NoteTrace:
 
 
 # ======================================================================================
-# Reports, part 1: what was asked, and what came of it. Nothing above prints or exits.
+# Reports, part 1: what was asked, and what came of it
+# Nothing above prints or exits.
 # ======================================================================================
 
 
@@ -5687,18 +6207,18 @@ class Report(NamedTuple):
     prefixes: Sequence[PrefixMatch] = ()
     archived: Archived | None = None
     reach: Reach = Reach(0, 0, 0)  # for a hook, which needs no whole audit
-    findings: Sequence[Finding] = ()  # those to tell where there is no audit
-    imported_by: str | None = None  # likewise
+    findings: Sequence[Finding] = ()  # the findings to report if there is no audit
+    imported_by: str | None = None  # the importing file, if there is no audit
     unread: Sequence[Problem] = ()  # errors that give away a note's name
     error: str | None = None
 
 
 class Run(NamedTuple):
-    """The reports of one run. Text, JSON and hook output all render one of these."""
+    """All that one run found or did. Text, JSON and hook output are each rendered from it."""
 
     reports: list[Report]
     arguments: dict[str, str]  # for each folder, what a command calls it
-    row_names: dict[str, str]  # and what a row does
+    row_names: dict[str, str]  # for each folder, what its row calls it
     warnings: Sequence[Problem] = ()
     strays: Sequence[Stray] = ()
     diffs: Sequence[BaselineDiff] = ()
@@ -5709,7 +6229,7 @@ class Run(NamedTuple):
     subagents: Sequence[Place] = ()  # the folders of its projects' subagents, which it did not cover either
     possible_pair: Stray | None = None  # if the arguments were two projects, of which the first may have been renamed
     found_nothing_here: bool = False  # it was asked about this project, which has no memory
-    own_folder: str | None = None  # for a hook, the one that its conversation uses
+    own_folder: str | None = None  # for a hook, the folder that its conversation uses
     searched: Sequence[str] = ()  # under --all, the client's directories,
     profiles: Sequence[str] = ()  # and the others beside them
 
@@ -5730,7 +6250,7 @@ class Run(NamedTuple):
 
 
 def problem_text(problem: Problem) -> str:
-    """The message, after its path unless it starts with that."""
+    """Return a problem as "path: message", or just the message if that starts with the path."""
     if problem.message.startswith(problem.path):
         return problem.message
     return f"{problem.path}: {problem.message}"
@@ -5749,12 +6269,14 @@ ELLIPSIS = "..."
 
 
 class Phrase(NamedTuple):
+    """A piece of a line on the screen, and its colour."""
+
     text: str
     colour: Colour | None = None
 
 
 class Row(NamedTuple):
-    """One folder among several."""
+    """One folder's row in a table of several."""
 
     name: str
     figure: Phrase
@@ -5763,13 +6285,16 @@ class Row(NamedTuple):
 
 
 def escape_unprintable(text: str) -> str:
-    """Names and text come from files, so nothing in them may steer the terminal."""
+    """Replace each unprintable character with its escape, so that text from a file cannot steer the terminal."""
     escapes = {ord(character): ascii(character)[1:-1] for character in set(text) if not character.isprintable()}
     return text.translate(escapes)
 
 
 def width_of(character: str) -> int:
-    """In a terminal's columns. An accent of its own, or the rest of a Korean syllable, joins the letter before it."""
+    """Return a character's width in terminal columns.
+
+    A combining accent, or the rest of a Korean syllable, takes none.
+    """
     if category(character) in ("Mn", "Me") or "\u1160" <= character <= "\u11ff":
         return 0
     if east_asian_width(character) in ("W", "F"):
@@ -5778,6 +6303,7 @@ def width_of(character: str) -> int:
 
 
 def with_tilde(path: str) -> str:
+    """Shorten a path in the home directory to start with `~`."""
     for home in os.path.expanduser("~"), real_path_of(os.path.expanduser("~")):
         if path == home or path.startswith(home + os.sep):
             return "~" + path.removeprefix(home)
@@ -5785,10 +6311,13 @@ def with_tilde(path: str) -> str:
 
 
 class Screen:
-    """One output stream, and what it can show. The stream is None if it was closed before we started."""
+    """Prints to one output stream, with the wrapping and colour that it can show.
+
+    The stream is None if it was closed before we started.
+    """
 
     def __init__(self, stream: TextIO | None, show: int = 0) -> None:
-        self.stream = stream or TextIOWrapper(BytesIO(), "utf-8")  # which nobody reads
+        self.stream = stream or TextIOWrapper(BytesIO(), "utf-8")  # output to a closed stream is discarded
         self.show = show
         self.encoding = getattr(stream, "encoding", None) or "utf-8"
         self.is_terminal = self.stream.isatty()
@@ -5798,7 +6327,7 @@ class Screen:
 
     @cached_property
     def width(self) -> int:
-        """A pipe has no limit."""
+        """The terminal's width in columns, or sys.maxsize for a pipe."""
         if not self.is_terminal:
             return sys.maxsize
         from shutil import get_terminal_size
@@ -5806,13 +6335,15 @@ class Screen:
         return get_terminal_size().columns or 80  # before Python 3.11, it passes on a terminal's 0 for "unknown"
 
     def showable(self, text: str) -> str:
+        """Return a text with escapes for what is unprintable, or what the stream's encoding lacks."""
         return escape_unprintable(text).encode(self.encoding, "backslashreplace").decode(self.encoding)
 
     def columns(self, text: str) -> int:
+        """Return how many columns a text takes on this screen."""
         return sum(map(width_of, self.showable(text)))
 
     def start_of(self, text: str, room: int) -> str:
-        """As much of a text as fits, but at least one character."""
+        """Return as much of a text as fits in `room` columns, but at least one character."""
         used = 0
         for length, character in enumerate(text):
             used += self.columns(character)
@@ -5821,12 +6352,13 @@ class Screen:
         return text
 
     def clipped(self, text: str) -> str:
+        """Return a text cut to the screen's width, with an ellipsis if anything was cut."""
         if self.columns(text) <= self.width:
             return text
         return self.start_of(text, self.width - len(ELLIPSIS)) + ELLIPSIS
 
     def phrases(self, *phrases: Phrase) -> None:
-        """Print one line as it is, however long."""
+        """Print these phrases in their colours as one line, however long."""
         for text, colour in phrases:
             shown = self.showable(text)
             if colour and self.has_colour:
@@ -5838,7 +6370,7 @@ class Screen:
         self.phrases(Phrase(text, colour))
 
     def long_line(self, text: str, colour: Colour | None = None, indent: str = "") -> None:
-        """Print all of it, in as many lines as it takes."""
+        """Print a text, breaking it at the screen's edge wherever that falls."""
         start = self.start_of(text, self.width)
         self.line(start, colour)
         while text := text.removeprefix(start):
@@ -5851,18 +6383,24 @@ class Screen:
             self.line(line, colour)
 
     def quoting_prose(self, text: str, colour: Colour | None = None, *, lead: str = "") -> None:
-        """Prose with the user's text in it, which in some scripts has no space to wrap at."""
+        """Print prose that quotes the user's text.
+
+        Long words are broken, since some scripts have no spaces to wrap at.
+        """
         for line in self._wrapped(text, lead):
             self.long_line(line, colour, indent=lead)
 
     def _wrapped(self, text: str, lead: str) -> list[str]:
-        """No word is broken. One that is too long, such as a path, gets a line to itself."""
+        """Return a text's lines after a lead, wrapped on a terminal.
+
+        No word is broken, and a long path gets a line to itself.
+        """
         if not self.is_terminal:
             return [lead + text]
         from textwrap import TextWrapper
 
         def padded(text: str) -> str:
-            """The wrapper counts characters, so each wide one is lent a second, which no showable text holds."""
+            """Add a NUL after each wide character, so that the wrapper, which counts characters, counts columns."""
             return "".join(character.ljust(width_of(character), "\0") for character in self.showable(text))
 
         home = os.path.expanduser("~")
@@ -5876,37 +6414,41 @@ class Screen:
         return lines + [line.replace("\0", "") for line in wrapper.wrap(padded(short))]
 
     def heading(self, path: str) -> None:
-        """The path of a folder or a listing, above its report."""
+        """Print the path of a folder or a listing in bold, above its report."""
         if self.is_terminal:
             path = with_tilde(path)
         self.line(path, "bold")
 
     def names(self, title: str, names: Sequence[str]) -> None:
-        """Print a list, capped by --show."""
+        """Print a title with a count, and then the names, capped by --show. Print nothing if there are none."""
         if names:
             self.line(f"  {title}: {len(names):,}")
         for name in self.capped(names):
             self.prose(name, lead="    ")
 
     def capped(self, names: Sequence[str]) -> Sequence[str]:
+        """Return the first --show names, and then a count of the others if there are any."""
         if len(names) <= self.show:
             return names
         return [*names[: self.show], more_text(len(names) - self.show)]
 
     def file_or_note(self, folder: str, file: str) -> str:
-        """A file's path, unless that would give away a note of this folder against --show 0."""
+        """Return a file's path. Under --show 0, a file in this folder is just called "a note"."""
         if self.show:
             return file
         return file_or_note(folder, file)
 
     def listed(self, names: Sequence[str]) -> str:
-        """The end of a sentence that has counted these, capped by --show."""
+        """Return ": a, b" to end a sentence that has counted these names.
+
+        It is capped by --show, and empty under --show 0.
+        """
         if not self.show:
             return ""
         return ": " + ", ".join(self.capped(names))
 
     def step(self, advice: str, *commands: str, lead: str = "") -> None:
-        """What to type or paste is never wrapped."""
+        """Print wrapped advice, and then each command or request on one unwrapped line."""
         self.prose(advice, lead=lead)
         for command in commands:
             self.line(f"  {command}")
@@ -5917,7 +6459,10 @@ def more_text(number: int) -> str:
 
 
 def print_rows(out: Screen, rows: Sequence[Row]) -> None:
-    """A name that is too long for its column stands above its row. Phrases that do not fit go on below the first."""
+    """Print rows in aligned columns.
+
+    A name that is too long for its column stands above its row, and phrases that do not fit continue below.
+    """
     figure_width = max(len(row.figure.text) for row in rows)
     shared_room = out.width - figure_width - 2 * len(GAP)
     longest_phrase = max(len(f"{phrase.text},") for row in rows for phrase in row.phrases)
@@ -5939,7 +6484,7 @@ def print_rows(out: Screen, rows: Sequence[Row]) -> None:
 
 
 def print_remark(out: Screen, remark: str) -> None:
-    """If it is too wide, what it quotes gets a line of its own."""
+    """Print a remark under a row, clipped to the screen. If it is too wide, what it quotes gets a line of its own."""
     fact, colon, quote = remark.partition(": ")
     if colon and out.columns(f"    {remark}") > out.width:
         out.line(out.clipped(f"    {fact}:"))
@@ -5948,7 +6493,7 @@ def print_remark(out: Screen, remark: str) -> None:
 
 
 def wrap_phrases(phrases: Sequence[Phrase], room: int) -> list[list[Phrase]]:
-    """Phrases with commas between them, and as many in each line as fit."""
+    """Join phrases with commas, and break them into lines of at most `room` columns."""
     lines = [[phrases[0]]]
     for phrase in phrases[1:]:
         lines[-1].append(Phrase(","))
@@ -5961,12 +6506,12 @@ def wrap_phrases(phrases: Sequence[Phrase], room: int) -> list[list[Phrase]]:
 
 
 def row_name(run: Run, path: str) -> str:
-    """What could not be resolved goes by its path."""
+    """Return what a folder's row calls it. An argument that could not be resolved goes by its path."""
     return with_tilde(run.row_names.get(path, path))
 
 
 def folders_text(run: Run, number: int) -> str:
-    """How many folders there are and, under --all, where we looked."""
+    """Return a count such as "6 folders", and under --all where we looked: "6 folders under ~/.claude"."""
     text = counted(number, "folder")
     if run.searched:
         text += " under " + " and ".join(map(with_tilde, run.searched))
@@ -5986,7 +6531,7 @@ LIVE_IN_QUOTES = '[%!$`"\u201c-\u201e]|' + CONTROL
 
 
 def shell_quoted(word: str) -> str:
-    """A word that the shell will read back as it is, however it has to be shown."""
+    """Quote a word so that the shell reads it back unchanged, even if it has characters that cannot be shown."""
     from shlex import quote
 
     if sys.platform == "win32":  # its three shells agree only on slashes and double quotes
@@ -6004,6 +6549,7 @@ def shell_quoted(word: str) -> str:
 
 
 def python_name() -> str:
+    """Return the command that starts Python in the user's shell."""
     if sys.platform != "win32":
         return "python3"
     from shutil import which
@@ -6017,12 +6563,15 @@ def python_name() -> str:
 
 
 def python_command(script: str) -> str:
-    """What cmd, PowerShell and Git Bash all run alike. -I keeps the current directory's modules out."""
+    """Return a command that runs this Python code alike in cmd, PowerShell and Git Bash.
+
+    -I keeps the current directory's modules out.
+    """
     return f'{python_name()} -I -c "{script}"'
 
 
 def our_file() -> str:
-    """Its path or, if Python was given our text through a pipe or with -c, the name to save it under."""
+    """Return this file's path. If Python got our text through a pipe or with -c, return the name to save it under."""
     with suppress(NameError):
         if os.path.isfile(__file__):
             return __file__
@@ -6030,7 +6579,10 @@ def our_file() -> str:
 
 
 def installed_command() -> str | None:
-    """If this run was started as `memory-reach`: that name or, if PATH does not lead to it, its path."""
+    """Return the command for this run if it was started as `memory-reach`, or else None.
+
+    It is that name or, if PATH does not lead to it, the program's path.
+    """
     directory, name = os.path.split(sys.argv[0])
     if name not in (PROGRAM, f"{PROGRAM}.exe"):
         return None
@@ -6045,7 +6597,7 @@ def installed_command() -> str | None:
 
 
 def our_command(*words: str) -> str:
-    """This program, spelled as this run was started, with these arguments."""
+    """Return the shell command that runs this program with these arguments, spelled as this run was started."""
     if sys.platform == "win32" and re.search(LIVE_IN_QUOTES, "".join([our_file(), *words])):
         arguments = ", ".join(map(python_literal, [our_file(), *words]))
         return python_command(
@@ -6056,20 +6608,24 @@ def our_command(*words: str) -> str:
 
 
 def command_on(options: Options, *words: str) -> str:
-    """A command that measures in the unit of this run."""
+    """Return our command with these arguments, and with this run's --unit if that is not the default."""
     if options.unit != "bytes":
         return our_command(*words, "--unit", options.unit)
     return our_command(*words)
 
 
 def archive_command(options: Options, run: Run, folders: Iterable[str], *flags: str) -> str:
+    """Return the `archive` command for these folders. If this run was just --all, the command says --all too."""
     if options.all and not options.folders:
         return command_on(options, "archive", "--all", *flags)
     return command_on(options, "archive", *(run.arguments[folder] for folder in folders), *flags)
 
 
 def copy_command(old: str, new: str) -> str:
-    """It takes the files of an Inventory and overwrites nothing, so it is safe even if it is run late or twice."""
+    """Return a command that copies the files of the old folder's Inventory.
+
+    It overwrites nothing, so it is safe even if it is run late or twice.
+    """
     if sys.platform == "win32":  # cmd and PowerShell share no such command
         return python_command(
             f"import os, shutil; top = {python_literal(old)}; "
@@ -6082,20 +6638,22 @@ def copy_command(old: str, new: str) -> str:
 
 
 def move_command(old: str, new: str) -> str:
+    """Return a command that moves a folder, and creates the new parent first."""
     if sys.platform == "win32":
         return python_command(f"import os; os.renames({python_literal(old)}, {python_literal(new)})")
     return f"mkdir -p {shell_quoted(os.path.dirname(new))} && mv {shell_quoted(old)} {shell_quoted(new)}"
 
 
 def python_literal(path: str) -> str:
-    """A Windows path as a string in Python, with no character that a shell there would expand."""
+    """Return a Windows path as a Python string literal, with no character that a shell there would expand."""
     escaped = re.sub(r"(?a)[^-\w:/. ]", lambda odd: f"\\U{ord(odd[0]):08x}", path.replace("\\", "/"))
     return f"'{escaped}'"
 
 
 def check_until_clean_text(options: Options, argument: str) -> str:
+    """Return the sentence of a request that has the agent run `check --strict` until it passes."""
     command = command_on(options, "check", argument, "--strict")
-    if "`" in command:  # which would end the code span
+    if "`" in command:  # a backtick would end the code span
         command = f"``` {command} ```"
     else:
         command = f"`{command}`"
@@ -6107,10 +6665,12 @@ def quoted_in_prose(path: str) -> str:
     return f'"{escaped}"'
 
 
-# The wording of these two requests was measured on real indexes. The client asks no permission for a name in .md.
+# The wording of the next two requests was measured on real indexes. The agent's backup ends in .md, because the
+# client asks no permission to write such a file.
 
 
 def edit_request(options: Options, folder: str, argument: str) -> str:
+    """Return the request, to paste into Claude Code, that has the agent mend a folder's index."""
     return (
         f"In {quoted_in_prose(folder)}, copy {INDEX} to a new name that starts with a dot and ends in .md. "
         f"{check_until_clean_text(options, argument)} "
@@ -6121,6 +6681,7 @@ def edit_request(options: Options, folder: str, argument: str) -> str:
 
 
 def merge_request(options: Options, stray: Stray, argument: str) -> str:
+    """Return the request, to paste into Claude Code, that has the agent merge a stray into its destination."""
     return (
         f"Bring the notes of {quoted_in_prose(stray.path)} into {quoted_in_prose(stray.destination)}, and change "
         "nothing in the first folder. Copy each file that the second still lacks, unchanged. Merge each file of the "
@@ -6135,7 +6696,7 @@ def merge_request(options: Options, stray: Stray, argument: str) -> str:
 
 
 BAR_WIDTH = 30
-BESIDE_BAR = 48  # columns for the rest of its row
+BESIDE_BAR = 48  # columns of a chart's row that the bar does not get
 COUNTS_CHARACTERS = "Claude Code counts characters (--unit chars)"
 WORD_BY_UNIT: dict[Unit, str] = {"bytes": "byte", "chars": "character"}
 NO_ROUTE_BY_FATE: dict[MentionFate, str] = {
@@ -6147,7 +6708,7 @@ NO_ROUTE_BY_FATE: dict[MentionFate, str] = {
 
 
 def percentage(part: int, whole: int) -> int:
-    """Rounded, but 0 only for none and 100 only for all."""
+    """Return a share as a rounded percentage. It is 0 only for none, and 100 only for all."""
     if part == 0:
         return 0
     if part == whole:
@@ -6157,11 +6718,15 @@ def percentage(part: int, whole: int) -> int:
 
 
 def wants_fixed_lines(out: Screen, options: Options) -> bool:
+    """Tell whether to print the three fixed summary lines, as a pipe and --show get them."""
     return not out.is_terminal or options.is_show_given
 
 
 def print_fixed_lines(out: Screen, audit: Audit, unit: Unit) -> None:
-    """People grep for the three lines under the path, so their wording never changes, even for "1 lines"."""
+    """Print a folder's path and its three summary lines.
+
+    People grep for those, so their wording never changes, even for "1 lines".
+    """
     index = audit.index_size
     counts = audit.counts
     out.line(audit.path, "bold")
@@ -6182,13 +6747,13 @@ def print_fixed_lines(out: Screen, audit: Audit, unit: Unit) -> None:
 
 
 def print_plain_lines(out: Screen, audit: Audit, unit: Unit) -> None:
-    """The path, and the index beside its limits."""
+    """Print a folder's path, and the size of its index beside the limits, in plain words."""
     index = audit.index_size
     out.heading(audit.path)
     text = f"{INDEX} has {counted(index.lines, 'line')} and {counted(index.size_in(unit), WORD_BY_UNIT[unit])}."
     if audit.has_cut:
         text += f" The limits are {MAX_LINES} and {MAX_SIZE:,}."
-    if index.lines:  # or else there may be no such file
+    if index.lines:  # with no lines, there may be no such file
         out.prose(text, lead="  ")
     print_import(out, audit)
 
@@ -6201,6 +6766,7 @@ def print_summary(out: Screen, options: Options, audit: Audit) -> None:
 
 
 def print_import(out: Screen, audit: Audit) -> None:
+    """Print which file imports the index, if any does, and whether the index is still cut."""
     if not audit.imported_by:
         return
     effect = "so it has no cut"
@@ -6210,7 +6776,7 @@ def print_import(out: Screen, audit: Audit) -> None:
 
 
 def print_other_unit(out: Screen, audit: Audit, unit: Unit) -> None:
-    """Where the two units cut in different places. Only `past-cut` counts the lines that do not load."""
+    """Print the buried count or the size by the other unit, if bytes and characters cut in different places."""
     if audit.other_unit is None:
         return
     counter = COUNTS_CHARACTERS
@@ -6223,6 +6789,7 @@ def print_other_unit(out: Screen, audit: Audit, unit: Unit) -> None:
 
 
 def print_chart(out: Screen, counts: Counts) -> None:
+    """Print three bars, for the notes at step 1, at step 2 and buried."""
     from math import ceil
 
     share = f"{percentage(counts.beyond, counts.notes)}% of {counted(counts.notes, 'note')}"
@@ -6240,7 +6807,10 @@ def print_chart(out: Screen, counts: Counts) -> None:
 
 
 def print_buried(out: Screen, audit: Audit) -> None:
-    """Those that the index names past the cut are marked, as their remedy is another."""
+    """List the buried notes, and mark those that the index names below the cut.
+
+    A shorter index would bring those back.
+    """
     names = []
     for name in audit.buried:
         if name in audit.named_past_cut:
@@ -6257,12 +6827,12 @@ def colour_of(code: Code) -> Colour:
 
 
 def finding_groups(findings: Iterable[Finding]) -> Iterable[list[Finding]]:
-    """Those of one code, unless they need different advice."""
+    """Group findings that have the same code and the same advice."""
     return group_by(lambda finding: finding.code + finding.advice, findings).values()
 
 
 def heading_of(group: Sequence[Finding]) -> str:
-    """It names no note."""
+    """Return the heading for a group of findings: its code and its fact. A heading never names a note."""
     first = group[0]
     if first != NOT_TEXT and (wording := WORDING_BY_CODE.get(first.code)):
         return f"{first.code}: {counted(len(group), wording.one, wording.many)}"
@@ -6270,7 +6840,7 @@ def heading_of(group: Sequence[Finding]) -> str:
 
 
 def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
-    """For each code: the fact, its places, and the advice once."""
+    """Print each group of findings: its heading, its lines up to --show, and its advice once."""
     for group in finding_groups(findings):
         shown = group[: out.show] or [finding for finding in group if not finding.private]
         spots = [(file_and_line(finding.file, spot.line), spot.text) for finding in shown for spot in finding.spots]
@@ -6286,6 +6856,7 @@ def print_findings(out: Screen, findings: Iterable[Finding]) -> None:
 
 
 def print_why(out: Screen, why: NoteTrace, imported_by: str | None) -> None:
+    """Print the answer to --why: each line that names the note, and then the verdict."""
     out.line()
     for mention in why.mentions:
         text = f"{file_and_line(mention.file, mention.line)} names {mention.names}"
@@ -6296,6 +6867,7 @@ def print_why(out: Screen, why: NoteTrace, imported_by: str | None) -> None:
 
 
 def why_it_is_no_route(mention: Mention, imported_by: str | None) -> str:
+    """Say why a line that names a note does not bring it into reach."""
     if mention.loads_even_so:
         return f"in a line that loads, but past the {MAX_SIZE:,} bytes that are counted"
     if mention.fate == "past-cut":
@@ -6304,6 +6876,7 @@ def why_it_is_no_route(mention: Mention, imported_by: str | None) -> str:
 
 
 def verdict_on(why: NoteTrace) -> tuple[str, Colour]:
+    """Return the last line of --why, which says whether the note is in reach or buried, and its colour."""
     if why.steps is None and not why.mentions:
         return f"{why.note} is named in no file: buried", "red"
     if why.steps is None:
@@ -6325,6 +6898,7 @@ def print_prefixes(out: Screen, matches: Sequence[PrefixMatch]) -> None:
 
 
 def print_in_full(out: Screen, options: Options, audit: Audit) -> None:
+    """Print the whole report on one folder: its summary, its chart, its buried notes and its findings."""
     print_summary(out, options, audit)
     if audit.buried:
         print_chart(out, audit.counts)
@@ -6335,7 +6909,7 @@ def print_in_full(out: Screen, options: Options, audit: Audit) -> None:
 
 
 def print_in_short(out: Screen, audit: Audit, unit: Unit) -> None:
-    """For one folder among several, with no advice."""
+    """Print the short report on one folder among several: its summary, buried names and findings, with no advice."""
     print_fixed_lines(out, audit, unit)
     print_other_unit(out, audit, unit)
     if audit.buried and out.show:
@@ -6365,7 +6939,10 @@ TROUBLE_BY_CODE: dict[Code, str | tuple[str, str]] = {
 
 
 def buried_in(audit: Audit) -> int:
-    """In a folder that nothing loads, no note counts as buried, since no archive would bring it back."""
+    """Count a folder's buried notes.
+
+    A folder that nothing loads counts none, since no archive would bring them back.
+    """
     if is_stranded(audit.findings):
         return 0
     return audit.counts.beyond
@@ -6379,11 +6956,12 @@ def buried_by_other_unit(audit: Audit) -> int:
 
 
 def loads_here(audit: Audit) -> bool:
+    """Tell whether a folder loads on this machine, as far as we know: it is neither stranded nor without a project."""
     return not has_code(audit.findings, "no-project", "stranded")
 
 
 def severity(audit: Audit) -> tuple[int, int]:
-    """How much fails to load, and then how many findings there are."""
+    """Return a sort key for how bad a folder is: the notes and lines that fail to load, and then its findings."""
     lost_notes = audit.counts.beyond
     if not loads_here(audit):
         lost_notes = audit.counts.notes
@@ -6391,6 +6969,7 @@ def severity(audit: Audit) -> tuple[int, int]:
 
 
 def troubles_of(audit: Audit) -> Iterator[Phrase]:
+    """Yield a short phrase for each kind of trouble in a folder, for its row."""
     codes = Counter(finding.code for finding in audit.findings if finding != NOT_TEXT)
     if NOT_TEXT in audit.findings:
         yield Phrase("index may be encrypted", "red")
@@ -6413,7 +6992,7 @@ def troubles_of(audit: Audit) -> Iterator[Phrase]:
 
 
 def print_audit_rows(out: Screen, run: Run) -> None:
-    """The worst comes last. A pair keeps its order: the old folder, and then the project."""
+    """Print a row for each folder, the worst last. A pair keeps its order: the old folder, and then the project."""
     audits = run.audits
     if not run.pair:
         audits = sorted(audits, key=severity)
@@ -6430,12 +7009,14 @@ def print_audit_rows(out: Screen, run: Run) -> None:
 
 
 def is_all_well(options: Options, run: Run) -> bool:
+    """Tell whether a run may say "Nothing is wrong": it found no trouble or warning, and left nothing unchecked."""
     has_trouble = any(audit.buried or audit.findings for audit in run.audits)
     is_more_to_check = run.unchecked or run.subagents or run.profiles
     return not (has_trouble or is_more_to_check or run.strays or run.warnings or exit_code(options, run))
 
 
 def totals_text(options: Options, run: Run) -> str:
+    """Return the sentences under the rows of `check`: how many notes there are, and how many are out of reach."""
     notes = sum(audit.counts.notes for audit in run.audits)
     buried = sum(map(buried_in, run.audits))
     never_loaded = sum(audit.counts.notes for audit in run.audits if is_stranded(audit.findings))
@@ -6495,6 +7076,7 @@ AdviceStep = tuple[str, ...]  # the advice, and then anything to type or paste
 
 
 def guess_text(guess: Stray) -> str:
+    """Describe a guessed stray: its number of notes, the day it was last written, and the clue."""
     contents = "only an index"
     if guess.notes:
         contents = counted(guess.notes, "note")
@@ -6503,13 +7085,17 @@ def guess_text(guess: Stray) -> str:
 
 
 def pairing_command(options: Options, stray: Stray) -> str:
+    """Return the `check` command that prints the steps for bringing a stray's notes over."""
     if stray.project is None:
         return command_on(options, "check", stray.path)
     return command_on(options, "check", stray.path, stray.project)
 
 
 def print_guesses(out: Screen, options: Options, run: Run) -> None:
-    """A guess is only named. Whether it is right is for the person to say."""
+    """Name the folders that a project may have left behind, each with its `check` command.
+
+    Whether a guess is right is for the person to say.
+    """
     guesses = [stray for stray in run.strays if stray.guessed_from]
     for project, shown in group_by(lambda guess: str(guess.project), guesses[: out.show]).items():
         which = "this folder"
@@ -6526,6 +7112,7 @@ def print_guesses(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_handovers(out: Screen, options: Options, run: Run) -> None:
+    """Print the steps that are still open for each stray: copy, merge and retire."""
     for handover in run.handovers:
         needs_a_heading = len(run.handovers) > 1 or not run.has_report_on(handover.stray.path)
         if needs_a_heading:
@@ -6545,7 +7132,11 @@ def print_handovers(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_way_to_keep_sync(out: Screen, handover: Handover, otherwise: str) -> None:
-    """A copy would end the sync and nobody would notice, so sharing comes first."""
+    """If the old folder is synced, warn that a copy is not.
+
+    Where it is safe, also show how to share the folder instead. The sentence `otherwise` then introduces the steps
+    for a copy.
+    """
     if not handover.synced_as:
         return
     fact = f"The old folder {handover.synced_as}, and a copy of it is not synced."
@@ -6566,6 +7157,7 @@ def print_way_to_keep_sync(out: Screen, handover: Handover, otherwise: str) -> N
 
 
 def print_last_step(out: Screen, handover: Handover) -> None:
+    """Say that the notes are copied, and then how to retire the old folder, or why it stays."""
     out.prose("The notes are copied, and there is nothing to merge.")
     if links := handover.inventory.folder_links:
         out.prose(f"That leaves out what is behind {counted(len(links), 'link')} to a folder{out.listed(links)}.")
@@ -6577,7 +7169,10 @@ def print_last_step(out: Screen, handover: Handover) -> None:
 
 
 def print_whose_notes(out: Screen, handover: Handover) -> None:
-    """A copy cannot be taken back, so a wrong pairing must be seen before it."""
+    """Print samples of the old folder's notes, and warn if something still uses it.
+
+    A copy cannot be taken back, so a wrong pairing must be seen first.
+    """
     if handover.used_by:
         user = out.file_or_note(handover.stray.path, handover.used_by)
         out.prose(f"Take care: {user} uses the old folder, so these may be another project's notes.", "red")
@@ -6591,7 +7186,10 @@ def print_whose_notes(out: Screen, handover: Handover) -> None:
 
 
 def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> Iterator[AdviceStep]:
-    """All at once, as a person who stopped after the copy would never learn of the merge."""
+    """Yield every step that is left for a stray.
+
+    All come at once, as a person who stopped after the copy would never learn of the merge.
+    """
     check_again = ("Run this check again, to see what is left.",)
     if links := handover.inventory.folder_links:  # the agent might follow them too, so there is no request either
         yield (
@@ -6621,6 +7219,7 @@ def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> I
 
 
 def copy_advice(out: Screen, handover: Handover) -> str:
+    """Return the sentence above the copy command, which counts and names what is missing."""
     names = handover.missing
     what = counted(len(names), "missing file")
     if notes := handover.missing_notes:
@@ -6638,6 +7237,7 @@ def copy_advice(out: Screen, handover: Handover) -> str:
 
 
 def merge_advice(out: Screen, handover: Handover) -> str:
+    """Return the sentence above the merge request, which names the files that differ."""
     if not handover.differing:
         return "Some kinds of cp skip a subfolder that both folders have. If yours does, paste this into Claude Code:"
     files = counted(len(handover.differing), "file differs", "files differ")
@@ -6648,6 +7248,7 @@ def merge_advice(out: Screen, handover: Handover) -> str:
 
 
 def retire_step(out: Screen, retirement: Retirement, advice: str) -> AdviceStep:
+    """Return the advice and the command that retire a folder, or a warning if a symlink or import leads into it."""
     reference = retirement.reference
     if reference is None:
         return advice, move_command(retirement.path, retirement.new_path)
@@ -6665,18 +7266,21 @@ def retire_step(out: Screen, retirement: Retirement, advice: str) -> AdviceStep:
 # ======================================================================================
 
 
-MOST_STRANDED = 3  # for which a run on several folders gives a command
+MOST_STRANDED = 3  # stranded folders for which a run on several gives a command
 
 
 def needs_an_edit(audit: Audit) -> bool:
+    """Tell whether a folder that loads has a finding that only an edit of its index ends."""
     return loads_here(audit) and any(finding.file == INDEX and finding != NOT_TEXT for finding in audit.findings)
 
 
 def needs_more_than_archive(audit: Audit) -> bool:
+    """Tell whether a folder that loads has any finding other than `stale-archive`."""
     return loads_here(audit) and any(finding.code != "stale-archive" for finding in audit.findings)
 
 
 def offer_archive(out: Screen, options: Options, run: Run) -> None:
+    """Print the command that previews `archive`, if that would bring buried notes back or renew a stale archive."""
     worth_it = [audit for audit in run.audits if can_archive_help(audit.findings)]
     folders = [audit.path for audit in worth_it if audit.buried or has_code(audit.findings, "stale-archive")]
     aim = "bring the archive up to date"
@@ -6690,6 +7294,7 @@ def offer_archive(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
+    """Print what to do next about one folder: archive, retire it, or have the agent edit the index."""
     (audit,) = run.audits
     offer_archive(out, options, run)
     if run.retirement:
@@ -6704,7 +7309,10 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_steps_for_several(out: Screen, options: Options, run: Run) -> None:
-    """A folder's own report has its advice, so each step but the first leads to one of those."""
+    """Print what to do next about several folders: archive, and then `check` the worst of each kind of trouble.
+
+    A folder's own report has the detailed advice.
+    """
 
     def commands_for(audits: Sequence[Audit]) -> list[str]:
         return [command_on(options, "check", run.arguments[audit.path]) for audit in audits]
@@ -6742,7 +7350,10 @@ def it_or_the_worst(audits: Sequence[Audit]) -> str:
 
 
 def print_unchecked(out: Screen, options: Options, run: Run) -> None:
-    """They are only named, as such a folder may be a team's or a stranger's."""
+    """Name the imported indexes that the run did not cover, with one command that checks them.
+
+    They are not checked unasked, as such a folder may be a team's or a stranger's.
+    """
     if not run.unchecked:
         return
     advice = "1 more index loads through a CLAUDE.md, and may be a team's. To check it:"
@@ -6763,6 +7374,7 @@ def print_subagents(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_profiles(out: Screen, options: Options, run: Run) -> None:
+    """Name each other profile that has notes, with the command that checks it."""
     for profile in run.profiles:
         fact = f"Another profile has notes too, in {with_tilde(os.path.join(profile, 'projects'))}."
         command = command_on(options, "check", "--all")
@@ -6773,7 +7385,10 @@ def print_profiles(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_each_report(out: Screen, options: Options, run: Run, has_rows: bool) -> None:
-    """With rows, a terminal gets nothing more of a folder, unless more was asked for."""
+    """Print each listing and each folder's details.
+
+    If rows follow, a terminal gets no details unless it asked for them.
+    """
     is_detail_wanted = wants_fixed_lines(out, options) or options.prefix
     for report in run.reports:
         if listing := report.listing:
@@ -6792,7 +7407,10 @@ def print_each_report(out: Screen, options: Options, run: Run, has_rows: bool) -
 
 
 def print_check_report(out: Screen, options: Options, run: Run) -> None:
-    """What matters most comes last, as the rest may scroll away: the totals, and then what to type."""
+    """Print the whole text report of `check`.
+
+    The totals and the next commands come last, as the rest may scroll away.
+    """
     if options.why:
         for report in run.reports:
             if report.audit and report.why:
@@ -6811,11 +7429,12 @@ def print_check_report(out: Screen, options: Options, run: Run) -> None:
 
     print_guesses(out, options, run)
     print_handovers(out, options, run)
-    if not run.pair:  # whose steps come first, and may end the other troubles
+    if not run.pair:  # a pair's own steps come first, and may end the other troubles
         print_next_steps(out, options, run)
 
 
 def print_next_steps(out: Screen, options: Options, run: Run) -> None:
+    """Print the commands that end a `check` report, including those for what the run did not cover."""
     if len(run.audits) > 1 or (options.all and run.strays):
         print_steps_for_several(out, options, run)
     elif run.audits:
@@ -6831,6 +7450,7 @@ def print_next_steps(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_verdict(out: Screen, options: Options, run: Run) -> None:
+    """Print the totals of several folders or, for one folder, that its notes are in reach if they are."""
     if run.pair or not run.audits:
         return
     if len(run.audits) > 1 or options.all:
@@ -6864,27 +7484,35 @@ MAX_QUOTE = 500  # characters of an index line that has stopped loading
 
 
 def quote_of(line: str) -> str:
-    """An index line or, marked as such, its start. What is left out may turn its meaning round."""
+    """Return an index line for quoting.
+
+    A long line is cut and marked as cut, since the rest may reverse its meaning.
+    """
     if len(line) <= MAX_QUOTE:
         return line
     return f"{line[:MAX_QUOTE]} [{ELLIPSIS} only its start; the rest is in {INDEX}]"
 
 
 def has_work(archived: Archived) -> bool:
+    """Tell whether the plan changes any file, be it previewed or applied."""
     return any(outcome.action for outcome in archived.changes)
 
 
 def was_changed(archived: Archived) -> bool:
-    """Whether something was written, and all of it confirmed."""
+    """Tell whether a run wrote something, and confirmed all of it."""
     return archived.after is not None and any(outcome.changed for outcome in archived.changes)
 
 
 def did_change(archived: Archived, file: str) -> bool:
-    """A run may change a file and then fail, and no later one would know what that change took away."""
+    """Tell whether a run changed this file, even if it failed afterwards.
+
+    No later run could tell what such a change took away.
+    """
     return any(outcome.changed and os.path.basename(outcome.file) == file for outcome in archived.changes)
 
 
 def removed_text(lines: int, is_done: bool) -> str:
+    """Say how many archive lines that may be the user's have moved, or would move, to the backups."""
     number = counted(lines, "archive line")
     if is_done:
         return f"{number} removed, maybe yours: see {BACKUPS}/*.kept"
@@ -6892,7 +7520,7 @@ def removed_text(lines: int, is_done: bool) -> str:
 
 
 def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
-    """What is unusual about a plan or, after a failure, about the part of it that was carried out."""
+    """Return a remark for each unusual effect of a plan. After a failure, only the part that was carried out counts."""
     has_failed = archived.after is None
     remarks: list[str] = []
     if not has_failed or did_change(archived, INDEX):
@@ -6906,6 +7534,7 @@ def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
 
 
 def pushed_out_wording(archived: Archived, is_done: bool) -> str:
+    """Return the words for an index line that the pointer pushes past the cut, such as "no longer loads"."""
     if archived.imported_by and is_done:
         return "now loads only through the import"
     if archived.imported_by:
@@ -6916,6 +7545,7 @@ def pushed_out_wording(archived: Archived, is_done: bool) -> str:
 
 
 def remarks_on_index(out: Screen, archived: Archived, is_done: bool) -> Iterator[str]:
+    """Yield a remark for each index line that is pushed past the cut, or that still links to an undone archive."""
     details = archived.details
     fate = pushed_out_wording(archived, is_done)
     for number, text in list(details.pushed.items())[: out.show]:
@@ -6927,7 +7557,7 @@ def remarks_on_index(out: Screen, archived: Archived, is_done: bool) -> Iterator
 
 
 def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
-    """A terminal has the folder's path just above, so there a file goes by its name in that."""
+    """Print what happens to one file, and its backup. A terminal gets their names, and a pipe their full paths."""
 
     def shown(path: str) -> str:
         if out.is_terminal:
@@ -6959,6 +7589,7 @@ def nothing_to_do_text(archived: Archived, undo: bool) -> str:
 
 
 def print_archived(out: Screen, options: Options, archived: Archived) -> None:
+    """Print what `archive` did, or would do, in one folder."""
     out.heading(archived.path)
     if not has_work(archived):
         out.prose(nothing_to_do_text(archived, options.undo))
@@ -6977,6 +7608,7 @@ def print_archived(out: Screen, options: Options, archived: Archived) -> None:
 
 
 def print_plan(out: Screen, archived: Archived) -> None:
+    """Print what the archive lists, adds, drops and carries over, and the buried count before and after."""
     details = archived.details
     if archived.listed:
         listed = counted(archived.listed, "note")
@@ -6992,7 +7624,7 @@ def print_plan(out: Screen, archived: Archived) -> None:
 
 
 def archive_row(out: Screen, options: Options, run: Run, report: Report) -> Row | None:
-    """None for a folder about which there is nothing to say."""
+    """Return a folder's row for `archive` on several folders, or None if there is nothing to say about it."""
     name = row_name(run, report.path)
     archived = report.archived
     remarks = []
@@ -7025,7 +7657,7 @@ def archive_row(out: Screen, options: Options, run: Run, report: Report) -> Row 
 
 
 def archive_totals_text(options: Options, run: Run, finished: Sequence[Archived]) -> str:
-    """It counts the buried notes as `check` does."""
+    """Return the sentences under the rows of `archive`. Buried notes are counted as `check` counts them."""
     busy = list(filter(has_work, finished))
     loading = [archived for archived in finished if not is_stranded(archived.findings)]
     before = counted(sum(archived.beyond_before for archived in loading), "buried note")
@@ -7048,7 +7680,10 @@ def archive_totals_text(options: Options, run: Run, finished: Sequence[Archived]
 
 
 def print_lines_still_lost(out: Screen, run: Run, finished: Sequence[Archived]) -> None:
-    """One sentence for the indexes that are imported too, and one for the others."""
+    """Say how many index lines are still past the cut after `archive`.
+
+    Indexes that are also imported get a sentence of their own.
+    """
     lost = {archived.path: archived.as_loaded.lines_past_cut for archived in finished if archived.as_loaded}
     too_long = [archived for archived in finished if lost.get(archived.path)]
     for first, *others in group_by(lambda archived: past_cut_wording(archived.imported_by), too_long).values():
@@ -7063,22 +7698,27 @@ def print_lines_still_lost(out: Screen, run: Run, finished: Sequence[Archived]) 
 
 
 def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> str | None:
-    """Undo takes back every run, so it is a way back only from the one that made the archive."""
+    """Return the command that undoes the archives which this run created, or None if it created none.
+
+    Undo takes back every run, so it is no way back from a mere update.
+    """
     created = [archived for archived in finished if was_changed(archived) and archived.details.is_first]
     if not created:
         return None
     folders = [archived.path for archived in created]
     has_older_archive = any(has_archive(archived) and archived.path not in folders for archived in finished)
-    if has_older_archive or run.errors:  # --all would take that out too, and a folder that failed may have one
+    if has_older_archive or run.errors:  # --all would undo older archives too, and a folder that failed may have one
         options = options._replace(all=False)
     return archive_command(options, run, folders, "--undo", "--apply")
 
 
 def has_archive(archived: Archived) -> bool:
+    """Tell whether a folder has our archive or our index line, once the plan is carried out."""
     return bool(archived.listed or archived.details.pointer or archived.details.carried)
 
 
 def print_archive_steps(out: Screen, options: Options, run: Run, finished: Sequence[Archived]) -> None:
+    """Print the command that carries out a preview, or the one that undoes a first archive."""
     busy = list(filter(has_work, finished))
     if busy and options.undo:
         out.prose("If you have a hook that runs `archive`, take it out too, or it will write the archive again.")
@@ -7125,7 +7765,7 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
 
 
 def fields_of(record: Any, *names: str) -> Json:
-    """With no record, each is None."""
+    """Return these fields of a record as a JSON object. If the record is None, each field is None."""
     if record is None:
         return dict.fromkeys(names)
     return {name: getattr(record, name) for name in names}
@@ -7158,7 +7798,7 @@ def archived_json(archived: Archived) -> Json:
 
 
 def all_warnings(run: Run) -> list[Problem]:
-    """With those that a screen tells in its report."""
+    """Return the JSON's warnings: the run's own, and those findings and unchecked folders that have no other key."""
     warnings = list(run.warnings)
     for report in run.reports:
         warnings += [Problem(report.path, f"{finding.code}: {finding.message}") for finding in report.findings]
@@ -7172,6 +7812,7 @@ def all_warnings(run: Run) -> list[Problem]:
 
 
 def reports_json(reports: Iterable[Report]) -> Json:
+    """Return the JSON's `folders`, and its `listings` if there are any."""
     whole: Json = {"folders": []}
     for report in reports:
         extras: Json = {}
@@ -7205,12 +7846,15 @@ def run_json(run: Run) -> Json:
 # ======================================================================================
 
 
-MOST_STRAYS = 3  # that a hook tells of
+MOST_STRAYS = 3  # how many strays a hook reports
 MAX_NEWS = 2000  # characters; from 10,000, the client shows a reference to a file instead
 
 
 class HookNews(NamedTuple):
-    """What a hook has to say. It quotes nothing of the user's but an index line that has just stopped loading."""
+    """One item that a hook reports, to the person and perhaps to the agent.
+
+    It quotes nothing of the user's but an index line that has just stopped loading.
+    """
 
     for_person: str
     for_agent: str = ""
@@ -7219,6 +7863,7 @@ class HookNews(NamedTuple):
 
 
 def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[HookNews]:
+    """Yield what a hook's `archive` changed: the notes listed, archive lines removed, and index lines pushed out."""
     if was_changed(archived) and archived.listed:
         fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
         change = f"{archived.beyond_before:,} buried before, {archived.beyond_after:,} now"
@@ -7231,22 +7876,27 @@ def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[H
         fate = pushed_out_wording(archived, is_done=True)
         fact = f"To make room in {INDEX} for the link to the archive, this {fate}: {lines}."
         for_agent = ""
-        if run.own_folder and same_place(archived.path, run.own_folder):  # another project's rule would mislead it
+        # Another project's rule would mislead the agent.
+        if run.own_folder and same_place(archived.path, run.own_folder):
             for_agent = fact
         yield HookNews(fact, for_agent, is_urgent=True)
 
 
 def is_left_buried(report: Report) -> bool:
-    """Whether it has buried notes that an archive would bring back."""
+    """Tell whether a hook's report has buried notes that an archive would bring back."""
     return bool(report.reach.beyond) and can_archive_help(report.findings)
 
 
 def findings_to_tell(report: Report) -> list[Finding]:
-    """The cut and a missing project are told in words of their own."""
+    """Return the findings that a hook lists by their headings.
+
+    `past-cut` and `no-project` have wordings of their own.
+    """
     return [finding for finding in report.findings if finding.code not in ("past-cut", "no-project")]
 
 
 def news_of_state(report: Report) -> Iterator[HookNews]:
+    """Yield what is still wrong in a folder: buried notes, index lines past the cut, and findings."""
     reach = report.reach
     if is_left_buried(report):
         fact = f"{counted(reach.beyond, 'note is', 'notes are')} buried, more than two links away from the index."
@@ -7261,7 +7911,10 @@ def news_of_state(report: Report) -> Iterator[HookNews]:
 
 
 def news_of_folder(options: Options, run: Run, report: Report, with_buried: list[str]) -> list[HookNews]:
-    """One line for all its news. A command ends its line, so a second one starts another."""
+    """Return a hook's news of one folder as one line.
+
+    A command must end its line, so a second command starts another.
+    """
     facts: list[HookNews] = []
     if report.archived:
         facts += news_of_repair(options, run, report.archived)
@@ -7280,10 +7933,14 @@ def news_of_folder(options: Options, run: Run, report: Report, with_buried: list
 
 
 def join_news(report: Report, items: Sequence[HookNews]) -> HookNews:
+    """Join the items about one folder into one that starts with its path.
+
+    The agent is told nothing of a stranded folder.
+    """
     for_person = problem_text(Problem(report.path, " ".join(item.for_person for item in items)))
     for_agent = ""
     told = [item.for_agent for item in items if item.for_agent]
-    if told and not is_stranded(report.findings):  # the person may have switched it off
+    if told and not is_stranded(report.findings):  # the person may have switched memory off
         for_agent = problem_text(Problem(report.path, " ".join(told)))
     if urgent := [item.for_person for item in items if item.is_urgent]:
         return HookNews(for_person, for_agent, True, problem_text(Problem(report.path, " ".join(urgent))))
@@ -7291,7 +7948,10 @@ def join_news(report: Report, items: Sequence[HookNews]) -> HookNews:
 
 
 def news_of_strays(options: Options, run: Run) -> Iterator[HookNews]:
-    """For the person alone, who must judge them. One that has a report of its own is told of there."""
+    """Yield news of the first few strays, for the person alone.
+
+    A known stray that has a report of its own is left out.
+    """
     strays = [stray for stray in run.strays if stray.guessed_from or not run.has_report_on(stray.path)]
     for stray in strays[:MOST_STRAYS]:
         fact = f"Nothing loads the notes in {stray.path}."
@@ -7301,6 +7961,7 @@ def news_of_strays(options: Options, run: Run) -> Iterator[HookNews]:
 
 
 def all_news(options: Options, run: Run) -> list[HookNews]:
+    """Return all that a hook has to report, the urgent items first."""
     news: list[HookNews] = []
     with_buried = [report.path for report in run.reports if is_left_buried(report)]
     for report in run.reports:
@@ -7316,7 +7977,7 @@ def all_news(options: Options, run: Run) -> list[HookNews]:
 
 
 def fit_to_hook_limit(lines: Sequence[str], rest: str) -> str:
-    """The first lines, and a count of the others, which `rest` has a place for."""
+    """Join as many lines as fit in MAX_NEWS, and end with `rest`, formatted with the number of lines left out."""
     shown = list(lines[:1])
     room = MAX_NEWS - len(rest.format(len(lines)))
     for line in lines[1:]:
@@ -7328,7 +7989,10 @@ def fit_to_hook_limit(lines: Sequence[str], rest: str) -> str:
 
 
 def message_for_person(news: Sequence[HookNews]) -> str:
-    """The urgent lines lose their other news only if they would not all fit with it."""
+    """Return a hook's `systemMessage`.
+
+    If the urgent lines would not all fit, they are cut down to their urgent part.
+    """
     rest = PROGRAM + ": ... and {:,} more; see `check --all`."
     lines = [f"{PROGRAM}: {escape_unprintable(item.for_person)}" for item in news]
     urgent = [line for line, item in zip(lines, news) if item.is_urgent]
@@ -7338,7 +8002,7 @@ def message_for_person(news: Sequence[HookNews]) -> str:
 
 
 def hook_json(options: Options, run: Run) -> Json:
-    """Empty if there is nothing to say."""
+    """Return the JSON object that a hook prints, which is empty if there is nothing to say."""
     news = all_news(options, run)
     whole: Json = {}
     if news:
@@ -7384,6 +8048,8 @@ CLASHING_FLAGS = {
 
 
 class Parser(argparse.ArgumentParser):
+    """An argument parser that raises ReachError on bad usage, where argparse would print and exit."""
+
     def __init__(self, **settings: Any) -> None:
         formatter = partial(argparse.RawDescriptionHelpFormatter, width=79)  # asking the terminal slows every start
         super().__init__(epilog=HELP_EPILOG, formatter_class=formatter, allow_abbrev=False, **settings)
@@ -7424,7 +8090,10 @@ def build_parser() -> Parser:
 
 
 def refuse_row_name(argument: str) -> None:
-    """A row may show a folder by its name under projects/, and people then type that."""
+    """Refuse an argument that is a folder's name under projects/, and give its path instead.
+
+    A row may show that name, and people then type it.
+    """
     for config in sorted(Settings().configs):
         folder = os.path.join(config, "projects", argument.removesuffix("/memory"), "memory")
         if os.path.lexists(folder):
@@ -7432,7 +8101,7 @@ def refuse_row_name(argument: str) -> None:
 
 
 def refuse_false_flags(argv: Iterable[str]) -> None:
-    """argparse would take -home-me-shop for -h, and no flag of ours looks like that."""
+    """Refuse an argument such as -home-me-shop, which is no flag of ours, and which argparse would take for -h."""
     for argument in takewhile(lambda argument: argument != "--", argv):
         if re.match("-[A-Za-z].|-[^=]+-", argument):
             refuse_row_name(argument)
@@ -7453,6 +8122,7 @@ def parse_options(argv: Sequence[str]) -> Options:
 
 
 def require_sensible_options(parser: Parser, options: Options) -> None:
+    """Refuse flags that clash, and values that cannot be meant."""
     if options.show < 0:
         parser.error(f"--show takes 0 or more, not {options.show}")
     for flag, others in CLASHING_FLAGS.items():
@@ -7480,7 +8150,7 @@ PROGRESS_WAIT = 0.5  # seconds before a run on several folders shows how far it 
 
 
 def read_event() -> bytes:
-    """What a hook is given on stdin. A stdin that never ends cannot hold us up."""
+    """Read a hook's event from stdin. Give up after HOOK_WAIT, so that a stdin which never ends cannot hold us up."""
     from threading import Thread
 
     event = bytearray()
@@ -7498,7 +8168,10 @@ def read_event() -> bytes:
 
 
 def hook_directory() -> str | None:
-    """Where the conversation started. The event's `cwd` is second best, since it follows the agent's `cd`."""
+    """Return the directory in which a hook's conversation started.
+
+    The event's `cwd` is second best, since it follows the agent's `cd`.
+    """
     if project := os.environ.get("CLAUDE_PROJECT_DIR"):
         return project
     with suppress(ReachError, LookupError, TypeError):
@@ -7507,7 +8180,10 @@ def hook_directory() -> str | None:
 
 
 def run_job(job: Callable[[Place, Options], Report], place: Place, options: Options) -> Report:
-    """A failure becomes the report, so that one bad folder never stops the others."""
+    """Run a job on one folder, and return its report.
+
+    A failure becomes the report, so one bad folder stops no other.
+    """
     try:
         return job(place, options)
     except FAILURES as failure:
@@ -7521,6 +8197,7 @@ def failure_report(path: str, failure: BaseException) -> Report:
 
 
 def check_report(place: Place, options: Options) -> Report:
+    """Run `check` on one folder or listing, with --why and --prefix if they were given."""
     if is_listing(place.path):
         listing = read_listing(place.path)
         prefixes = [match_prefix(prefix, listing.memories) for prefix in options.prefix]
@@ -7534,12 +8211,16 @@ def check_report(place: Place, options: Options) -> Report:
 
 
 def archive_report(place: Place, options: Options) -> Report:
+    """Run `archive` on one folder."""
     archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
     return Report(place.path, archived=archived, findings=archived.findings, imported_by=place.imported_by)
 
 
 def state_report(place: Place, options: Options) -> Report:
-    """How a folder stands, for a hook. What is said at every start must be so by the client's own measure."""
+    """Return a hook's report on how a folder stands, without changing it.
+
+    It counts characters, since what is said at every start must be true for the client.
+    """
     folder = Folder(place_to_work_on(place), "chars")
     if options.strict:
         findings = list(all_findings(folder))
@@ -7554,7 +8235,7 @@ def state_report(place: Place, options: Options) -> Report:
 
 
 def repair_report(place: Place, options: Options) -> Report:
-    """What a hook's `archive` did, and how the folder then stands."""
+    """Run a hook's `archive` on one folder, and report what it did and how the folder then stands."""
     if is_stranded(place.findings):  # the person may have switched memory off, so the folder is left alone
         return state_report(place, options)
     repair = run_job(archive_report, place, options)
@@ -7567,6 +8248,7 @@ def repair_report(place: Place, options: Options) -> Report:
 
 
 def report_on_each(job: Callable[[Place, Options], Report], places: Sequence[Place], options: Options) -> list[Report]:
+    """Run a job on each folder, with a progress line, and return the reports."""
     reports = []
     with progress_line(len(places)) as show_progress:
         for number, place in enumerate(places, 1):
@@ -7577,7 +8259,10 @@ def report_on_each(job: Callable[[Place, Options], Report], places: Sequence[Pla
 
 @contextmanager
 def progress_line(total: int) -> Iterator[Callable[[int], None]]:
-    """Gives a function that shows a folder's number on a terminal's stderr. The line is erased at the end."""
+    """Yield a function that shows "folder N of TOTAL" on a terminal's stderr once a run is slow.
+
+    Erase the line at the end.
+    """
     screen = Screen(sys.stderr)
     started = time.monotonic()
     shown = ""
@@ -7606,10 +8291,10 @@ def progress_line(total: int) -> Iterator[Callable[[int], None]]:
 
 
 class RunScope(NamedTuple):
-    """What a command line asks about."""
+    """The folders and projects that a command line asks about, and the arguments that failed."""
 
     places: list[Place]
-    projects: list[str]  # by their directories, whether or not they have memory
+    projects: list[str]  # the projects' directories, whether or not they have memory
     failures: list[Report]
     without_memory: list[Report]  # for the projects that have none, which is an error to all but a hook
     pair: Stray | None = None
@@ -7618,7 +8303,7 @@ class RunScope(NamedTuple):
 
 
 def scope_of(finder: Finder, options: Options, includes_here: bool) -> RunScope:
-    """Each argument is resolved here, and only here."""
+    """Resolve a run's arguments, and --all, into its scope. `includes_here` adds the project of the start directory."""
     resolutions = []
     failures = []
     for argument in options.folders:
@@ -7657,7 +8342,7 @@ def scope_of(finder: Finder, options: Options, includes_here: bool) -> RunScope:
 
 
 def without_repeats(places: Iterable[Place]) -> list[Place]:
-    """Each real folder once, as it was first given, unless only a later project shows that it is memory."""
+    """Drop repeats of one folder. The first mention is kept, unless a later one knows that the folder is loaded."""
     kept = []
     for mentions in group_by(lambda place: identity(place.path), places).values():
         kept.append(min(mentions, key=lambda mention: (mention.loader == "import", len(mention.findings))))
@@ -7665,17 +8350,23 @@ def without_repeats(places: Iterable[Place]) -> list[Place]:
 
 
 def scope_of_pair(finder: Finder, pair: Stray) -> RunScope:
-    """Neither folder needs an index, and the project's need not exist."""
+    """Return the scope of `check OLD_FOLDER PROJECT`.
+
+    Neither folder needs an index, and the project's need not exist.
+    """
     both = [finder.place_of(pair.path), finder.place_of(pair.destination, pair.project)]
     places = [place._replace(needs_index=False) for place in both if holds_memory(place.path)]
     return RunScope(places, projects=[], failures=[], without_memory=[], pair=pair)
 
 
 def find_strays(finder: Finder, scope: RunScope, search: Callable[[Finder, str], list[Stray]]) -> list[Stray]:
-    """The stranded folders in the scope and the strays of its projects, the surest and then the newest first."""
+    """Return the scope's stranded folders and its projects' strays, the surest and then the newest first.
+
+    `search` finds one project's strays.
+    """
     if scope.pair:
         return [scope.pair]
-    strays = {}  # each as the survey has it, and as this run spells it
+    strays = {}  # maps each stray as the survey has it to the stray as this run spells it
     for place in scope.places:
         if place.findings and (known := finder.left_behind().strays.get(identity(place.path))):
             strays[known] = known._replace(path=place.path)
@@ -7686,6 +8377,7 @@ def find_strays(finder: Finder, scope: RunScope, search: Callable[[Finder, str],
 
 
 def find_warnings(finder: Finder, scope: RunScope, options: Options) -> list[Problem]:
+    """Return the warnings about the settings that bear on this run, each once."""
     warnings: list[Problem] = []
     projects = scope.projects
     if options.all or not projects:
@@ -7698,7 +8390,10 @@ def find_warnings(finder: Finder, scope: RunScope, options: Options) -> list[Pro
 
 
 def starts_concerned(finder: Finder, scope: RunScope, options: Options) -> Iterator[str]:
-    """The directories whose settings bear on this run. Those of others are read too, but not warned of."""
+    """Yield the directories whose settings bear on this run.
+
+    Other projects' settings are read too, but not warned of.
+    """
     yield OUTSIDE_PROJECTS
     projects = list(scope.projects)
     for place in scope.places:
@@ -7716,12 +8411,13 @@ def starts_concerned(finder: Finder, scope: RunScope, options: Options) -> Itera
 
 
 def find_arguments(finder: Finder, scope: RunScope, places: Iterable[Place]) -> dict[str, str]:
+    """Map each folder's path to the argument by which a printed command names it."""
     start = next(iter(scope.projects), None)
     return {place.path: argument_for(finder, place, start) for place in places}
 
 
 def find_row_names(finder: Finder, arguments: dict[str, str]) -> dict[str, str]:
-    """A folder's project if that leads to it. If not, its name under projects/, or else its path."""
+    """Map each folder's path to its row's name: its project, else its name under projects/, else its path."""
     names = dict(arguments)
     for path, argument in arguments.items():
         if argument == path and path in finder.default_folders:
@@ -7730,7 +8426,10 @@ def find_row_names(finder: Finder, arguments: dict[str, str]) -> dict[str, str]:
 
 
 def find_unchecked(finder: Finder, scope: RunScope, options: Options) -> list[Place]:
-    """The imported indexes that a run does not cover: those of its projects or, under --all, of every known one."""
+    """Return the folders with an imported index that a run does not cover.
+
+    Those are its projects' or, under --all, any known project's.
+    """
     projects = scope.projects
     if options.all:
         projects = [OUTSIDE_PROJECTS, *scope.projects, *finder.survey().projects]
@@ -7750,7 +8449,7 @@ def find_subagents(finder: Finder, scope: RunScope, told_of: Iterable[Place]) ->
 
 
 class StraySteps(NamedTuple):
-    """What is to be done about the folders that nothing uses."""
+    """What is left to do about the folders that nothing uses."""
 
     handovers: Sequence[Handover] = ()
     retirement: Retirement | None = None
@@ -7758,7 +8457,7 @@ class StraySteps(NamedTuple):
 
 
 def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray]) -> StraySteps:
-    """How far each sure stray has been copied or, for one folder without a project, how to retire it."""
+    """Work out the open steps for each stray that is no guess or, for a single orphan, how to retire it."""
     audits = [report.audit for report in reports if report.audit]
     may_retire = not any(report.error for report in reports)  # a failed argument may be the mistyped new directory
     is_one_orphan = len(audits) == 1 and NO_PROJECT in audits[0].findings and not strays
@@ -7784,6 +8483,10 @@ def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray
 def find_baseline_diffs(
     options: Options, reports: Sequence[Report], baseline: dict[str, Snapshot]
 ) -> list[BaselineDiff]:
+    """Compare this run's reports with a baseline.
+
+    One folder is compared with a baseline of one folder, whatever their paths.
+    """
     now = snapshots_in(reports_json(reports))
     is_one_against_one = len(baseline) == 1 and len(now) == 1
     has_errors = any(report.error for report in reports)
@@ -7793,7 +8496,11 @@ def find_baseline_diffs(
 
 
 def gather_for_hook(options: Options) -> Run:
-    """A hook is about its conversation's project, under --all too. Nobody has picked a folder for this one run."""
+    """Do a hook's job, and return the run.
+
+    The run is about the conversation's project, under --all too. Its folders count as ones that nobody picked, even
+    if they are arguments.
+    """
     finder = Finder(hook_directory())
     scope = scope_of(finder, options, includes_here=not options.folders)
     places = [place._replace(discovered=True, needs_index=False) for place in scope.places]
@@ -7816,7 +8523,10 @@ def gather_for_hook(options: Options) -> Run:
 
 
 def gather_for_person(options: Options) -> Run:
-    """A baseline is read first, so that a bad one costs no time."""
+    """Do the job of a run that is no hook, and return the run.
+
+    A baseline is read first, so that a bad one costs no time.
+    """
     if not options.baseline:
         return visit_folders(options, None)
     try:
@@ -7887,11 +8597,12 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
 
 
 def failed_run(path: str, failure: BaseException) -> Run:
+    """Return a run that holds nothing but this failure."""
     return Run([failure_report(path, failure)], arguments={}, row_names={})
 
 
 def gather_or_report_failure(gather: Callable[[Options], Run], options: Options) -> Run:
-    """A failure that is no single folder's ends the run, and is reported like any other."""
+    """Call `gather`, and return its run. A failure that is no single folder's becomes a run with just that error."""
     try:
         return gather(options)
     except FAILURES as failure:
@@ -7899,11 +8610,12 @@ def gather_or_report_failure(gather: Callable[[Options], Run], options: Options)
 
 
 # ======================================================================================
-# Command line, part 4: telling it
+# Command line, part 4: output, exit codes and `main`
 # ======================================================================================
 
 
 def exit_code(options: Options, run: Run) -> int:
+    """Return 2 for any error, else 1 for buried notes or whatever else the flags make a failure, else 0."""
     if run.errors or run.unread:
         return 2
     if options.baseline:
@@ -7918,6 +8630,7 @@ def exit_code(options: Options, run: Run) -> int:
 
 
 def print_json(out: Screen, whole: Json) -> None:
+    """Print a JSON object on one line, unless it is empty."""
     if whole:
         import json
 
@@ -7925,6 +8638,7 @@ def print_json(out: Screen, whole: Json) -> None:
 
 
 def print_report(options: Options, run: Run) -> None:
+    """Print a run to stdout, as JSON or as the text of its command."""
     out = Screen(sys.stdout, options.show)
     if options.json:
         print_json(out, run_json(run))
@@ -7936,13 +8650,16 @@ def print_report(options: Options, run: Run) -> None:
 
 
 def close_broken_stream(stream: TextIO) -> None:
-    """Close a stream that cannot be written, or Python would try again on exit and change the exit code."""
+    """Close a stream that cannot be written. Otherwise Python would try again on exit, and change the exit code."""
     with suppress(OSError):
         stream.close()
 
 
 def print_to_stderr(lines: Iterable[str]) -> None:
-    """If stderr cannot be written there is nobody left to tell, and the exit code must still be right."""
+    """Print each line to stderr after the program's name.
+
+    If stderr cannot be written, give up quietly, so that the exit code is still right.
+    """
     if sys.stderr is None or sys.stderr.closed:
         return
     try:
@@ -7953,7 +8670,7 @@ def print_to_stderr(lines: Iterable[str]) -> None:
 
 
 def problem_lines(options: Options, run: Run) -> list[str]:
-    """The warnings, of which many files may share one, and then the errors."""
+    """Return the lines for stderr: the warnings, with files that share one joined, and then the errors."""
     lines = []
     for message, warnings in group_by(lambda warning: warning.message, run.warnings).items():
         lines.append(f"warning: {', '.join(warning.path for warning in warnings)}: {message}")
@@ -7964,6 +8681,7 @@ def problem_lines(options: Options, run: Run) -> list[str]:
 
 
 def print_for_hook(options: Options, run: Run) -> None:
+    """Print a hook's JSON object, if it has anything to say."""
     out = Screen(sys.stdout)
     try:
         print_json(out, hook_json(options, run))
@@ -7976,7 +8694,7 @@ def print_for_person(options: Options, run: Run) -> int:
     """Print the report and the problems, and return the exit code."""
     code = exit_code(options, run)
     problems = problem_lines(options, run)
-    if options.command == "check" and not run.audits:  # then the report, if any, says what to do about them
+    if options.command == "check" and not run.audits:  # the errors come first, as the report says what to do about them
         print_to_stderr(problems)
         problems = []
     try:
@@ -7991,6 +8709,7 @@ def print_for_person(options: Options, run: Run) -> int:
 
 
 def run_command(argv: Sequence[str]) -> int:
+    """Parse the arguments, do the job, print the result, and return the exit code."""
     try:
         options = parse_options(argv)
     except ReachError as misuse:
@@ -8002,7 +8721,10 @@ def run_command(argv: Sequence[str]) -> int:
 
 
 def use_utf8_on_windows() -> None:
-    """Windows gives a pipe an 8-bit code page, which cannot spell every path in a command that we suggest."""
+    """Switch stdout and stderr to UTF-8 on Windows.
+
+    A pipe's 8-bit code page there cannot spell every path that we print.
+    """
     if sys.platform == "win32" and "PYTHONIOENCODING" not in os.environ:
         for stream in sys.stdout, sys.stderr:
             if isinstance(stream, TextIOWrapper):
