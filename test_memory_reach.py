@@ -1035,7 +1035,11 @@ class Findings(Case):
         too_wide = entries(26, 999).replace("n7.md ", "n7.md " + "y" * 100)
         for files, code, words in [
             (with_notes(filler(203) + "n1.md"), "past-cut", "4 lines of MEMORY.md do not load"),
-            (with_notes(filler(203) + "n1.md"), "past-cut", "MEMORY.md:201, the first of 3 with no link to a note"),
+            (
+                with_notes(filler(203) + "n1.md"),
+                "past-cut",
+                "MEMORY.md:201, the first of them; also the first of 3 with no link to a note",
+            ),
             ({INDEX: filler(204)}, "past-cut", "under 180 lines and 22,500 characters"),
             ({INDEX: "- [t](gone.md)"}, "dead-link", "keep the line's text without the link"),
             ({INDEX: too_wide}, "past-cut", "MEMORY.md:7, the longest line, 1,099 characters"),
@@ -6584,6 +6588,11 @@ class Trust(unittest.TestCase):
         line = "    yield from encoding_findings(folder)\n"
         spoiled = self.SOURCE.replace(line, line + "    tidy_backups(folder, [])\n")
         self.assertIn("check", self.who_can_write(spoiled))
+
+    def test_the_map_in_the_docstring_has_each_banners_title_in_order(self):
+        titles = re.findall(r"(?m)^# =+\n# (.*)", self.SOURCE)
+        the_map = self.SOURCE.split('"""')[1].rpartition("\n\n")[2]
+        self.assertEqual(textwrap.dedent(the_map).splitlines(), titles)
 
     def test_no_write_comes_below_the_writing_sections(self):
         titles = re.findall(r"(?m)^# =+\n# ([\w ]+)", self.SOURCE)
