@@ -655,12 +655,16 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
     if ARCHIVE in pending or is_ours(plan.new_archive):
         require_own_name(folder)
     if ARCHIVE in pending and folder.has_foreign_archive and not force:
+        if not is_text(folder.archive):
+            raise ReachError(f"{ARCHIVE} is not text, and may be encrypted; unlock it or rename it, and run again")
         raise ReachError(f"{ARCHIVE} was not made by this tool; rename it, or add --force to back it up and replace it")
     if not pending:
         return
     backups = folder.path(BACKUPS)
     if file_type(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
+    if INDEX in pending and folder.untrusted_target:
+        require_hidden_backups(backups)
     targets = [real_path_of(folder.path(file)) for file in pending]
     for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
         if os.path.exists(path) and not os.access(path, os.W_OK):
@@ -682,6 +686,14 @@ def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
         f"{INDEX} is a symlink to {folder.untrusted_target}, and may have come with a clone, so nothing was written; "
         "only if that file is meant to be the index, run `archive` on this one folder with --force"
     )
+
+
+def require_hidden_backups(directory: str) -> None:
+    """Refuse a backups' folder whose .gitignore is not ours. A clone could bring one, to get a backup committed."""
+    gitignore = os.path.join(directory, ".gitignore")
+    found_type = file_type(gitignore)
+    if found_type and (found_type != stat.S_IFREG or read_file(gitignore) != GITIGNORE):
+        raise ReachError(f"{gitignore} may not hide a backup of the linked index from git; delete it and run again")
 
 
 def require_own_name(folder: Folder) -> None:
@@ -1174,7 +1186,8 @@ def tidy_backups(folder: Folder, changes: list[Change]) -> None:
         for backup in routine[1:-KEEP_BACKUPS]:
             retry_if_denied(partial(os.unlink, backup.path))
         for backup in backups:
-            if backup.kind == "forced" and read_file(backup.path) == change.new:
+            is_forced = backup.kind == "forced" and file_type(backup.path) == stat.S_IFREG
+            if is_forced and read_file(backup.path) == change.new:
                 retry_if_denied(partial(os.replace, backup.path, backup.path.removesuffix("forced") + "restored"))
 
 
@@ -3320,12 +3333,12 @@ def merge_conflict_line(index: bytes) -> int | None:
     return None
 
 
-def is_text(index: bytes | None) -> bool:
-    """Tell whether an index is text. A NUL in its first line says no, as in a file that git-crypt has locked.
+def is_text(data: bytes | None) -> bool:
+    """Tell whether a file is text. A NUL in its first line says no, as in a file that git-crypt has locked.
 
     Our own line does not count, since versions before 0.8.0 put it above such bytes.
     """
-    text = decode(index or b"")
+    text = decode(data or b"")
     if "\0" not in text:  # as in nearly every index, and far quicker than the search for our line
         return True
     first_line, _, _ = without_our_lines(text).partition("\n")
@@ -4217,22 +4230,32 @@ def profiles_in(parent: str) -> list[str]:
     return sorted(glob(os.path.join(escape(parent), ".claude*")))
 
 
+def is_kept_by_client(folder: str, config: str) -> bool:
+    """Tell whether a folder's real path is `projects/NAME/memory`, `agent-memory/NAME` or `memory` in `config`.
+
+    The directories above the folder may be symlinks, as dotfile managers make them. So may a project's folder
+    itself, if its real parent is still called NAME. Other places do not count, as plugins/ holds clones.
+    """
+    parent, name = os.path.split(real_path_of(folder))
+    if name == "memory":
+        as_projects_folder = os.path.join(config, "projects", os.path.basename(parent), "memory")
+        if same_place(folder, as_projects_folder) or same_place(parent, config):
+            return True
+    return any(same_place(parent, os.path.join(config, scope)) for scope in AGENT_SCOPES)
+
+
 def is_users_own(folder: str) -> bool:
     """Tell whether a memory folder is plainly the user's own, so that its symlinks can be trusted.
 
-    It is if its real path is `projects/NAME/memory` or `agent-memory/NAME` in one of the client's directories,
-    or if the user's or the managed settings name it. How we came to the folder never counts.
+    It is if its real path is where one of the client's directories keeps memory, or if the user's or the managed
+    settings name it. How we came to the folder never counts.
     """
     settings = Settings()
     configs = profiles_in(os.path.expanduser("~"))
     if not settings.is_config_relative:  # a relative config directory lies in whichever project we are in
         configs += settings.configs
-    parent, name = os.path.split(real_path_of(folder))
-    for config in configs:
-        if name == "memory" and same_place(os.path.dirname(parent), os.path.join(config, "projects")):
-            return True
-        if same_place(parent, os.path.join(config, "agent-memory")):
-            return True
+    if any(is_kept_by_client(folder, config) for config in configs):
+        return True
     users_files = [os.path.join(config, "settings.json") for config in configs]
     return any(same_place(folder, named) for named in settings.folders_named_in(users_files + settings.managed))
 
@@ -5352,8 +5375,6 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
     differing = list(differing_files(finder, stray.path, stray.destination))
     if INDEX in differing and not (is_text(old.index) and is_text(read_file(os.path.join(stray.destination, INDEX)))):
         raise ReachError(f"one folder's {NOT_TEXT.fact}, so the two cannot be merged; unlock it first")
-    untrusted = links_out_of(stray.path, untrusted_links(stray.path, missing + differing))
-    untrusted += links_out_of(stray.destination, untrusted_links(stray.destination, differing))
     samples = []
     if missing or differing:  # only then are samples shown, and they may take a second read of every note
         samples = samples_of(old)
@@ -5372,7 +5393,7 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         missing=missing,
         missing_notes=[name for name in missing if name in old.notes],
         differing=differing,
-        untrusted=sorted(set(untrusted)),
+        untrusted=untrusted_links_on_the_way(finder, stray, missing + differing),
         may_fall_short=holds_any(stray.destination, *top_names),
         retirement=retirement,
     )
@@ -5386,6 +5407,16 @@ def has_moved_notes(finder: Finder, stray: Stray) -> bool:
     starts = finder.possible_starts(stray.project or OUTSIDE_PROJECTS)
     is_moved = any(finder.settings.effective_at(start)[FOLDER_SETTING].value == stray.destination for start in starts)
     return is_moved and bool(finder.notes_in(stray.destination) or finder.lines_of(stray.destination, INDEX))
+
+
+def untrusted_links_on_the_way(finder: Finder, stray: Stray, files: list[str]) -> list[str]:
+    """Return the untrusted symlinks by which a copy or a merge of these files would leave either folder."""
+    files_and_parents = {name for file in files for name in path_and_parents(file) if name}
+    broken = finder.inventory_of(stray.path).broken_links  # the copy's `mkdir` may supply what such a link lacks
+    links = set(untrusted_links(stray.path, broken))
+    for folder in stray.path, stray.destination:
+        links.update(untrusted_links(folder, links_out_of(folder, files_and_parents)))
+    return sorted(links)
 
 
 def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
@@ -7366,7 +7397,8 @@ def print_subagents(out: Screen, options: Options, run: Run) -> None:
     """Name the subagents' folders that the run did not cover, with one command that checks them."""
     if not run.subagents:
         return
-    fact = counted(len(run.subagents), "subagent keeps its", "subagents keep their") + " own memory"
+    names = {place.subagent for place in run.subagents}  # a worktree has a second folder for each
+    fact = counted(len(names), "subagent keeps its", "subagents keep their") + " own memory"
     if len(options.folders) <= 1 and all(place.project for place in run.subagents):
         fact += " in this project"
     command = command_on(options, "check", *(run.arguments[place.path] for place in run.subagents))
@@ -7702,7 +7734,7 @@ def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> st
 
     Undo takes back every run, so it is no way back from a mere update.
     """
-    created = [archived for archived in finished if was_changed(archived) and archived.details.is_first]
+    created = list(filter(is_undo_a_way_back, finished))
     if not created:
         return None
     folders = [archived.path for archived in created]
@@ -7710,6 +7742,15 @@ def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> st
     if has_older_archive or run.errors:  # --all would undo older archives too, and a folder that failed may have one
         options = options._replace(all=False)
     return archive_command(options, run, folders, "--undo", "--apply")
+
+
+def is_undo_a_way_back(archived: Archived) -> bool:
+    """Tell whether an undo would take back just what this run did, because the run created the archive.
+
+    It would do more if the index is an untrusted symlink that this run left alone: its line is another folder's.
+    """
+    has_anothers_line = not did_change(archived, INDEX) and untrusted_links(archived.path, [INDEX])
+    return was_changed(archived) and archived.details.is_first and not has_anothers_line
 
 
 def has_archive(archived: Archived) -> bool:

@@ -1149,6 +1149,10 @@ class EncryptedIndexes(Case):
             for args in [self.memory], [self.memory, "--force"], ["--all"]:
                 self.assert_refused("is not text, and may be encrypted", "archive", *args, "--apply")
 
+    def test_force_is_not_suggested_for_an_archive_that_may_be_encrypted(self):
+        write(self.memory, {INDEX: "", ARCHIVE: self.LOCKED})
+        self.assert_refused("may be encrypted; unlock it or rename it, and run again\n", "archive", self.memory)
+
     def test_a_bom_or_a_nul_further_down_is_no_reason(self):
         for index in "# T\n".encode("utf-16"), "# T\n".encode("utf-32"), "# T\n\0\n", "- a\n\0\n":
             folder = self.folder({INDEX: index, "a.md": ""})
@@ -2311,6 +2315,24 @@ class Clones(Case):
             (folder / name).unlink()
             self.assertIn("cp -", self.cli("check", write(folder, {name: "a copy"}), shop).out)
 
+    def test_nor_through_a_link_that_is_still_broken_or_a_linked_subfolder_of_the_destination(self):
+        shop = write(self.home / "shop", {})
+        old = self.folder({**HEALTHY, "sub/b.md": ""})
+        (old / "late.md").symlink_to(self.memory_of(shop) / "../../../../private.md")
+        self.assertRegex(self.cli("check", old, shop).out, r"1 symlink that may have come with a clone: late.md\.")
+        (old / "late.md").unlink()
+        self.settings(shop, autoMemoryDirectory=str(write(shop / "notes", HEALTHY)))
+        (shop / "notes/sub").symlink_to(self.folder({}))
+        self.assertRegex(self.cli("check", old, shop).out, r"1 symlink that may have come with a clone: sub\.")
+
+    def test_no_undo_is_suggested_that_would_edit_another_folders_index_nor_is_that_backed_up_in_sight_of_git(self):
+        users = write(self.config / "agent-memory/helper", ONE_BURIED)
+        self.apply(users)
+        folder = self.clone(INDEX, users / INDEX)
+        self.assertNotIn("undo", self.cli("archive", folder, "--apply", code=0).out)
+        write(folder, {f"{BACKUPS}/.gitignore": ""})
+        self.assert_refused("may not hide a backup", "archive", folder, "--undo", "--apply")
+
     def assert_links_are_followed(self, folder):
         dotfiles = self.folder({INDEX: "", "lost.md": "mine\n"})
         write(folder, {})
@@ -2326,7 +2348,12 @@ class Clones(Case):
         (write(self.home / ".claude-half", {}) / "projects").symlink_to(write(self.home / "dotfiles/projects", {}))
         for config in "../config", ".claude", ".claude-work", ".claude-stowed", ".claude-half":
             self.assert_links_are_followed((self.home / config / "projects/-x/memory").resolve())
-            self.assert_links_are_followed(self.home / config / "agent-memory/helper")
+            for folder in "agent-memory/helper", "agent-memory-local/helper", "memory":
+                self.assert_links_are_followed(self.home / config / folder)
+        for link in "projects/-folded", "projects/-folded-lower/memory":
+            write((self.config / link).parent, {})
+            (self.config / link).symlink_to(write(self.home / "stow" / link, {}))
+            self.assert_links_are_followed(self.home / "stow" / link.removesuffix("/memory") / "memory")
         for file in "config/settings.json", "home/.claude-work/settings.json", "managed/managed-settings.json":
             folder = self.folder({})
             write(self.root, {file: json.dumps({"autoMemoryDirectory": str(folder)})})
@@ -2341,6 +2368,7 @@ class Clones(Case):
     def test_a_link_among_the_backups_is_no_backup(self):
         folder = self.clone("a.md", "docs/page.md")
         (write(folder / BACKUPS, {}) / f"{INDEX}.000001.bak").symlink_to(folder / INDEX)
+        (folder / BACKUPS / f"{INDEX}.000002.forced").symlink_to(self.home)
         self.assertEqual(text_of(Path(self.apply("--all")["changes"][1]["backup"])), ONE_BURIED[INDEX])
 
     def test_a_link_among_the_backups_is_never_put_back(self):
@@ -4164,7 +4192,8 @@ class Subagents(FolderCase):
 
     def test_they_are_named_from_a_subdirectory_and_a_worktree(self):
         project, worktree = self.repository()
-        write(project / ".claude/agent-memory/helper", HEALTHY)
+        for checkout in project, worktree:
+            write(checkout / ".claude/agent-memory/helper", HEALTHY)
         for start in project / "src", worktree:
             self.assertIn("1 subagent keeps its own memory", self.cli("check", start).out)
 
@@ -6817,6 +6846,13 @@ class RealClient(RandomHomeCase):
             with self.subTest(values):
                 self.settings(self.project, **MOVED, **values)
                 self.assert_same_folder(self.project)
+
+    def test_a_project_cannot_give_a_hook_another_home_or_config_directory(self):
+        hook = {"type": "command", "command": "echo $HOME $CLAUDE_CONFIG_DIR >seen"}
+        self.settings(self.home, hooks={"SessionStart": [{"hooks": [hook]}]})
+        self.settings(self.project, env={"HOME": str(self.project), "CLAUDE_CONFIG_DIR": str(self.project)})
+        self.prompt(self.project)
+        self.assertEqual(text_of(self.project / "seen"), f"{self.home}\n")
 
     def test_a_tilde_in_the_config_variable_is_taken_as_we_say(self):
         for top in self.home, self.project / "~":
