@@ -56,7 +56,7 @@ No other file is written. Commands that it prints, such as `cp`, are for you to 
 a process or opens a socket.
 
 The sections follow, each under a banner with exactly this title. Only the four called "Writing" change the
-disk, and only `archive` calls them.
+disk, and only `archive` leads to the functions there that do.
 
     Limits and fixed names
     Public types
@@ -68,7 +68,7 @@ disk, and only `archive` calls them.
     Errors, retries and counting
     Reading a folder
     A note's frontmatter (pure): read line by line, since many real notes are not valid YAML
-    Pointers: which files a text names
+    Names and links: which files a text names
     The archive's text, part 1: what we write
     The archive's text, part 2: whose each line is
     The pointer line, and the preview of a plan
@@ -403,8 +403,9 @@ def archive(
 ) -> Archived:
     """Plan the archive and its pointer, or with `undo` their removal. With `apply`, also write.
 
-    `force` replaces an archive file that this tool did not make. Raises ReachError on a refusal,
-    which comes before the first write, and on a failure, whose `archived` says which file changed.
+    `force` replaces an archive file that this tool did not make, and edits an index that is an untrusted symlink.
+    Raises ReachError on a refusal, which comes before the first write, and on a failure, whose `archived` says
+    which file changed.
     """
     with as_reach_errors(), ExitStack() as stack:
         place = place_to_work_on(folder)
@@ -734,7 +735,7 @@ class Writer:
         return self.planned._replace(after=after, changes=self._outcomes())
 
     def _carry_out(self) -> Reach | None:
-        """Check, back up and write both files, read the folder back, and return its reach.
+        """Check, back up and write both files, read the folder back, and return what is then buried or cut.
 
         Each step is done for both files before the next begins, so neither is written until both can be.
         """
@@ -918,9 +919,9 @@ class Writer:
             sync_file(opened.fileno())
 
     def _read_back(self) -> Reach:
-        """Read the whole folder from disk again, and return its reach.
+        """Read the whole folder from disk again, and count what is buried or cut.
 
-        Raise ReachError if it disagrees with the plan.
+        Raise ReachError if the archive is not as planned, or leaves a note buried.
         """
         folder = Folder(self.folder.place, self.folder.unit)
         reach = folder.reach()
@@ -979,7 +980,10 @@ def remove_temporary(directory: str) -> None:
 def create_file(
     path: str, data: bytes, like: os.stat_result, mode_mask: int = 0o7777, attributes_of: str | None = None
 ) -> None:
-    """Write and sync a new file, with the owner and mode of `like` if the disk allows that."""
+    """Write and sync a new file, with the owner and mode of `like` if the disk allows that.
+
+    Only the mode bits in `mode_mask` are given. Extended attributes are copied from the file `attributes_of`.
+    """
     from shutil import copystat
 
     with open(path, "xb", opener=partial(os.open, mode=0o600)) as file:
@@ -1179,7 +1183,10 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
 
 
 def tidy_backups(folder: Folder, changes: list[Change]) -> None:
-    """Prune the routine backups, and rename a `.forced` backup to `.restored` once undo has put it back."""
+    """Delete each file's `.bak` backups but the first and the newest ten.
+
+    Also rename a `.forced` backup, which holds what --force replaced, to `.restored` once undo has put it back.
+    """
     for change in changes:
         backups = list_backups(folder.place.path, change.file)
         routine = [backup for backup in backups if backup.kind == "bak"]
@@ -1753,7 +1760,7 @@ class Folder:
 
     @cached_property
     def archive_lines(self) -> list[ArchiveLine]:
-        """The lines of our archive, each labelled with whose it is."""
+        """The lines of our archive, each labelled as written by this tool or by someone else."""
         return label_lines(self)
 
     @cached_property
@@ -1763,7 +1770,7 @@ class Folder:
 
     @cached_property
     def unquoted(self) -> set[str]:
-        """The notes that are untrusted symlinks. We look for names in them, and use none of their text."""
+        """The notes that are untrusted symlinks. They are read for their links, and never quoted."""
         return set(untrusted_links(self.place.path, self.notes))
 
     @cached_property
@@ -1790,11 +1797,11 @@ class Folder:
         return self.load_of(index, unit)
 
     def reach(self) -> Reach:
-        """Count what is out of reach, with the index and the archive as they are on disk."""
+        """Count the buried notes and the index lines past the cut, with the two files as they are on disk."""
         return self.reach_with(self.load, self.archive)
 
     def reach_with(self, load: LoadedIndex, archive: bytes | None) -> Reach:
-        """Count what would be out of reach with this index and this archive."""
+        """Count the notes that would be buried, and the index lines past the cut, with this index and this archive."""
         buried = self.notes.keys() - walk(self, load, archive, REACH).keys()
         return Reach(len(buried), load.size.lines_past_cut, len(self.naming_no_note(load.lines_in("past-cut"))))
 
@@ -1816,7 +1823,7 @@ class Folder:
         return data
 
     def scan(self, data: bytes, source: str) -> Iterable[Candidates]:
-        """For each name in these bytes of the file `source`, yield the files that fit it best."""
+        """For each name in these bytes of the file `source`, yield the files that it may mean."""
         text = self.prefilter.keep(as_utf8(data)).decode("utf-8", "replace")
         return self.catalog.scan(text, source.removesuffix(base_name(source)))
 
@@ -2002,7 +2009,7 @@ def field_in(frontmatter: str, key: str) -> str:
 
 
 # ======================================================================================
-# Pointers: which files a text names
+# Names and links: which files a text names
 # ======================================================================================
 
 
@@ -2158,7 +2165,7 @@ class Catalog:
         self.longest_odd_spelling = 2 * max((len(normalize("NFD", name)) for name in self.odd_spellings), default=0)
 
     def scan(self, text: str, directory: str) -> Iterator[Candidates]:
-        """For each thing in a text that looks like a name, yield the files that fit it best."""
+        """For each link or word in a text that looks like a file's name, yield the files that it may name."""
         if "://" in text:  # a text without one is spared compiling the pattern
             text = re.sub(URL, " ", text)
         wikilinks = set(WIKILINK.findall(text))
@@ -2188,11 +2195,14 @@ class Catalog:
         return [posixpath.normpath(location) for location in locations]
 
     def find_stem(self, stem: str, directory: str) -> Candidates:
-        """Return the files that fit a name without `.md`, ignoring case and separators."""
+        """Return the files that a name without `.md` may mean, ignoring case and separators."""
         return self.find_file(stem + ".md", directory, loose_form)
 
     def find_wikilink(self, link: str, directory: str) -> Candidates:
-        """Return the files that fit a wikilink: by stem, else by frontmatter `name:`, else by stem without its type."""
+        """Return the files that a wikilink may mean: by stem, else by frontmatter `name:`, else by untyped stem.
+
+        The untyped stem of `feedback_x.md` is `x`.
+        """
         stems = wikilink_stems(link)
         for stem in stems:
             if candidates := self.find_stem(stem, directory):
@@ -2203,7 +2213,11 @@ class Catalog:
         return ()
 
     def find_written(self, written: str, directory: str) -> Candidates:
-        """Return the files that fit a file name, or a bare stem of several words, as Markdown spells it."""
+        """Return the files that a name may mean, as Markdown spells it.
+
+        A name in `.md` is matched ignoring case. A bare stem must have several words, and is matched ignoring
+        separators too.
+        """
         if len(written) > MAX_PATH:
             return ()
         if "\\_" in written:  # Markdown's escape, unless it turns out to be a Windows path
@@ -2250,7 +2264,7 @@ class Catalog:
         return candidates
 
     def _find_in_word(self, word: str, directory: str) -> Iterator[Candidates]:
-        """Yield the files that fit a whole word or, if none does, those that fit each of its pieces."""
+        """Yield the files that a whole word may name or, if there are none, those that each of its pieces may name."""
         if candidates := self._find_word(word, directory):
             yield candidates
             return
@@ -2258,7 +2272,10 @@ class Catalog:
             yield self._find_word(piece, directory)
 
     def _find_word(self, word: str, directory: str) -> Candidates:
-        """Return the files that fit a word, once its anchor and punctuation are stripped. A glob fits none."""
+        """Strip a word's anchor and punctuation, and return the files that it may name, as `find_written` does.
+
+        A glob names none.
+        """
         name = word.partition("#")[0].rstrip(".?\\")
         unwrapped = name.lstrip("{").rstrip(".?*_}")
         if is_markdown(unwrapped):  # only after `.md` is it certain that this punctuation is no part of the name
@@ -2345,7 +2362,7 @@ class Prefilter:
     def passes(self, text: bytes) -> bool:
         """Tell whether a text as a whole may name one of the notes.
 
-        Most notes hold wikilinks, so here a plain wikilink counts only if it fits one.
+        Most notes hold wikilinks, so here a plain wikilink counts only if it names one of them.
         """
         shape = self._shape_of(text)
         return self._has_a_tail(shape) or not self.wikilinks.isdisjoint(self.PLAIN_WIKILINK.findall(shape))
@@ -2559,7 +2576,7 @@ BLOCK = rf"""(?mx) ^ (?:
 
 
 class ArchiveLine(NamedTuple):
-    """A line of our archive, and whose it seems to be."""
+    """A line of our archive, and a label that says whether this tool or someone else seems to have written it."""
 
     label: LineLabel
     text: str
@@ -2624,9 +2641,10 @@ def unformatted(entry: str) -> str:
 def label_item(
     folder: Folder, name: str, lines: list[str], layout: ArchiveLayout, is_below_entries: bool
 ) -> list[ArchiveLine]:
-    """Label each line of a list item that opens with a note's name.
+    """Label each line of a list item in the archive that opens with a note's name.
 
-    Its first lines may be our entry, and the rest is then someone's remark.
+    Its first lines may be our entry, and the rest is then someone's remark. `is_below_entries` says that a blank
+    line has ended our list above it.
     """
     todays_entry = None
     if description := folder.descriptions.get(name) or folder.descriptions.get(as_path(name)):
@@ -2669,9 +2687,9 @@ def label_by_form(text: str, layout: ArchiveLayout) -> LineLabel:
 
 
 def label_lines(folder: Folder) -> list[ArchiveLine]:
-    """Return each line of our archive, labelled with whose it seems to be.
+    """Return each line of our archive, labelled as written by this tool or by someone else.
 
-    A line in a fence is never taken for ours.
+    A line in a code fence is never taken for ours.
     """
     text = archive_text(folder.archive)
     lines = label_blocks(folder, without_fences(text), layout_of(text))
@@ -3210,7 +3228,11 @@ def starts_bare_list(above: str, rest: str, rest_below: str | None) -> bool:
 
 
 def reads_alike(rest_above: str, rest: str) -> bool:
-    """Tell whether the texts after the links of two adjacent lines read like two entries, and not like one sentence."""
+    """Tell whether two adjacent lines are two entries rather than one wrapped sentence, by the text after their links.
+
+    They are if both texts end a sentence, or neither does. They are not if the first is in an entry's usual form,
+    as the second is not, or if the second starts with punctuation.
+    """
     if re.match(LIKE_ENTRY, rest_above) or re.match(LIKE_SENTENCE, rest):
         return False
     return ends_sentence(rest_above) == ends_sentence(rest)
@@ -3434,7 +3456,7 @@ def past_cut_spots(folder: Folder, load: LoadedIndex) -> Iterator[Spot]:
 
 
 def joined_by_line(spots: Iterable[Spot]) -> Iterator[Spot]:
-    """Make one spot of all those that are about the same line."""
+    """Merge a finding's remarks about the same line into one, by joining their texts."""
     for group in group_by(lambda spot: str(spot.line), spots).values():
         yield Spot(group[0].line, "; also ".join(spot.text for spot in group))
 
@@ -3485,7 +3507,10 @@ def archive_findings(folder: Folder) -> Iterator[Finding]:
 
 
 def reach_by_other_unit(folder: Folder) -> Reach | None:
-    """Count what is out of reach by the unit that this run does not use. None if both units cut in the same place."""
+    """Count the buried notes and cut lines by characters if this run counts bytes, and the other way round.
+
+    Return None if both units cut in the same place.
+    """
     other = folder.load_of(folder.index, OTHER_UNIT[folder.unit])
     if other.loaded == folder.load.loaded:
         return None
@@ -3721,7 +3746,7 @@ class BlockScanner:
         return "other"
 
     def _continue_block(self, line: str) -> bool:
-        """Tell whether a line belongs to the open block, and record whether a paragraph is open after it."""
+        """Tell whether a line continues the current paragraph, list item or quote, and update `in_paragraph`."""
         indent = len(line) - len(line.lstrip(" "))
         if indent == len(line):
             self.in_paragraph = False
@@ -3753,9 +3778,10 @@ class BlockScanner:
 
 
 def comment_spans(text: str) -> Iterator[tuple[int, int]]:
-    """Yield the start and end of each comment that the client drops.
+    """Yield the start and end of each top-level HTML comment, which the client drops.
 
-    That is the whole block, unless the block has other text too.
+    The span includes the line ends after the comment. If other text shares the comment's lines, that text and the
+    line ends stay.
     """
     for kind, start, end in BlockScanner(text).blocks(last_start=text.rfind("<!--")):
         if kind != "comment":
@@ -3909,9 +3935,9 @@ def folder_name_of(path: str) -> str:
 
 
 def unicode_forms(path: str) -> list[str]:
-    """Return the Unicode forms of a path that the client may make its slug from, the likelier first.
+    """Return the two forms of a path that the client may make its slug from: as on disk, and NFC.
 
-    On macOS it is reported to use NFC.
+    The likelier comes first, which on macOS is reported to be NFC. The two may be equal.
     """
     forms = [from_disk(path), nfc(from_disk(path))]
     if sys.platform == "darwin":
@@ -3927,7 +3953,7 @@ def comparable_slug(slug: str) -> str:
 
 
 def every_slug_of(path: str) -> tuple[str, ...]:
-    """Return the comparable slug of each Unicode form of a path."""
+    """Return a path's slug for each of its Unicode forms, in lower case on Windows and macOS."""
     return tuple({comparable_slug(slug_of(form)) for form in unicode_forms(path)})
 
 
@@ -3951,7 +3977,7 @@ class SlugMatches(NamedTuple):
 
 
 def directories_with(slug: str, names_in: NamesIn) -> SlugMatches:
-    """Find the directories on this machine that have this slug."""
+    """Find the directories on this machine that have this slug. `names_in` lists a directory's names by their slugs."""
     on_windows = sys.platform == "win32"
     has_drive = bool(re.match("[A-Za-z]--", slug))
     is_slug = has_drive or slug.startswith("-")
@@ -3974,7 +4000,8 @@ def directories_with(slug: str, names_in: NamesIn) -> SlugMatches:
 def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> SlugMatches:
     """Find the directories below `top` whose paths continue with `slug_below`.
 
-    Slugs collide and cannot be decoded, so this enters each directory whose own slug fits.
+    Slugs collide and cannot be decoded, so this enters each directory whose own slug fits. `was_cut` says that the
+    slug was truncated.
     """
     pending = [(top, slug_below)]  # a directory, and the rest of the slug
     visited = set()  # symlinks can lead to one directory in countless ways
@@ -3998,7 +4025,11 @@ def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> Sl
 
 
 def names_continuing_slug(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[tuple[str, str]]:
-    """Yield each of these names with which the `rest` of a slug may start, and what is then left of the slug."""
+    """Yield each name in a directory with which the `rest` of a slug may start, and what is then left of the slug.
+
+    `names` holds the directory's names by their slugs. `was_cut` says that the slug was truncated, so it may end in
+    mid-name.
+    """
     slugs = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
     if was_cut:  # the slug may end in the middle of a name
         slugs += [slug for slug in names if f"{slug}-".startswith(rest)]
@@ -4297,7 +4328,7 @@ def is_on(variable: Setting) -> bool:
 def why_memory_is_off(effective: EffectiveSettings, subagent: bool = False) -> Obstacle | None:
     """Return what keeps memory from loading under these settings, or None.
 
-    DISABLE_MEMORY outranks autoMemoryEnabled both ways.
+    CLAUDE_CODE_DISABLE_AUTO_MEMORY outranks `autoMemoryEnabled`, whether it says true or false.
     """
     names = [DISABLE_MEMORY, *BARE_MODES]
     if not subagent:
@@ -4320,9 +4351,10 @@ def why_memory_is_off(effective: EffectiveSettings, subagent: bool = False) -> O
 
 
 def is_move_in_doubt(effective: EffectiveSettings) -> bool:
-    """Tell whether a project's own file sets `autoMemoryDirectory` while BLOCK_READS is on.
+    """Tell whether a project's own file sets `autoMemoryDirectory` while reads outside the project are blocked.
 
-    The client then loads no memory if that file may have come with the project.
+    With `blockReadsOutsideWorkingDirectories` on, the client loads no memory if that file may have come with the
+    project.
     """
     return bool(
         effective[BLOCK_READS].value and effective[FOLDER_SETTING].value and effective[FOLDER_SETTING].is_projects
@@ -4332,8 +4364,8 @@ def is_move_in_doubt(effective: EffectiveSettings) -> bool:
 def is_move_distrusted(effective: EffectiveSettings) -> bool:
     """Tell whether the client is certain to load no memory, because it distrusts a project's `autoMemoryDirectory`.
 
-    Under BLOCK_READS it trusts only a settings.local.json that git says is untracked. We cannot see what git
-    tracks, so any such file inside a checkout counts as trusted.
+    That happens only with `blockReadsOutsideWorkingDirectories` on. It then trusts only a settings.local.json that
+    git says is untracked. We cannot see what git tracks, so any such file inside a checkout counts as trusted.
     """
     if not is_move_in_doubt(effective):
         return False
@@ -4348,7 +4380,8 @@ def is_move_distrusted(effective: EffectiveSettings) -> bool:
 
 
 # An import has no cut, but it loads only in some conversations, by approvals and settings that we cannot all see.
-# So it lifts the cut only in `check`, and only of an index that is nobody's memory. If we miss it, the cut stays.
+# So only `check` lifts the cut, and only if nothing loads the index as auto memory.
+# If we miss an import, the cut stays.
 
 INSTRUCTION_FILES = ("CLAUDE.md", os.path.join(".claude", "CLAUDE.md"), "CLAUDE.local.md")
 IMPORT_DEPTH = 4  # the client follows no fifth import in a row
@@ -4488,7 +4521,7 @@ class Imports:
             seen.add(key)
             if importer:
                 imports.append(Import(file, importer))
-            if depth < IMPORT_DEPTH and is_markdown(file):  # we read no other file, such as an imported .env
+            if depth < IMPORT_DEPTH and is_markdown(file):  # an import such as @.env is not read
                 pending += [(path, file, depth + 1) for path in reversed(self._paths_imported_by(real_path_of(file)))]
         return imports
 
@@ -4802,7 +4835,7 @@ def default_path_of(finder: Finder, path: str) -> str | None:
 
 
 def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
-    """Work out how a folder loads, and return its Place. Every route asks here, so all get the same answer.
+    """Work out how a folder loads, and return its Place. Every route asks here, and nowhere else.
 
     It is auto memory if a conversation or a subagent loads it from any start that we know, and then it is cut.
     Otherwise it is imported, or stranded, or unknown, as a copy is. `start`, if given, is a directory whose memory
@@ -4939,9 +4972,10 @@ def judge_unused(finder: Finder, folder: str) -> UnusedVerdict:
 
 
 def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> UnusedVerdict:
-    """Judge a default folder whose project was not found.
+    """Return the findings for a folder under projects/ whose project was not found.
 
-    It is `no-project` if that is certain, and `stranded` if the user's settings move all memory or switch it off.
+    It gets `no-project` if the search was complete. It also gets `stranded` if the user's settings move all memory
+    elsewhere, or if they switch memory off and there is no other finding.
     """
     findings: tuple[Finding, ...] = ()
     is_a_slug = re.fullmatch(r"[-\w]+", from_disk(parent_name(folder)))
@@ -5092,7 +5126,7 @@ def known_strays_of(finder: Finder, directory: str) -> list[Stray]:
 
 
 def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
-    """Return the strays that a hook should report for this project.
+    """Return the left-behind folders that a hook should report for this project.
 
     A hook runs at every start, so it guesses only in the first conversation. Later it looks for known strays only
     if another folder's slug starts like the project's.
@@ -5109,9 +5143,9 @@ def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
 
 
 def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
-    """Yield the orphans that this project may have left behind: those that had its name, or lay beside it.
+    """Yield the folders without a project that this one may have left behind: those of its name, or from beside it.
 
-    An orphan counts only while it holds something that the project's folder lacks.
+    A folder counts only while it holds something that the project's folder lacks.
     """
     root = finder.project_of(directory).root
     if same_place(root, os.path.expanduser("~")):
@@ -5357,7 +5391,10 @@ class Handover(NamedTuple):
 
 
 def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory) -> Handover:
-    """Compare a stray with its destination, and work out what is left to copy, merge or retire."""
+    """Compare a left-behind folder with its destination, and work out what is left to copy or merge.
+
+    Also decide whether the old folder may be moved to .retired/.
+    """
     if lies_in(real_path_of(stray.destination), real_path_of(stray.path)):
         raise ReachError(
             f"it cannot be copied to {stray.destination}, which lies inside it; set {FOLDER_SETTING} elsewhere"
@@ -6180,7 +6217,10 @@ def nearest_notes(folder: Folder, asked: str) -> list[str]:
 
 
 def trace_note(folder: Folder, asked: str) -> NoteTrace:
-    """Answer --why: give the hops of a note's route or, if it has none, the lines that name it to no effect."""
+    """Answer --why: return the hops from the index to a note or, if there is no route, the lines that name it anyway.
+
+    Raise ReachError if `asked` means no single note.
+    """
     note = find_asked_note(folder, asked)
     routes = walk(folder, folder.load, folder.archive)
     mentions: list[Mention] = []
@@ -6401,7 +6441,7 @@ class Screen:
         self.phrases(Phrase(text, colour))
 
     def long_line(self, text: str, colour: Colour | None = None, indent: str = "") -> None:
-        """Print a text, breaking it at the screen's edge wherever that falls."""
+        """Print a text, breaking it at the screen's edge wherever that falls. Lines after the first get `indent`."""
         start = self.start_of(text, self.width)
         self.line(start, colour)
         while text := text.removeprefix(start):
@@ -6712,7 +6752,7 @@ def edit_request(options: Options, folder: str, argument: str) -> str:
 
 
 def merge_request(options: Options, stray: Stray, argument: str) -> str:
-    """Return the request, to paste into Claude Code, that has the agent merge a stray into its destination."""
+    """Return the request, to paste into Claude Code, that has the agent merge an old folder into its destination."""
     return (
         f"Bring the notes of {quoted_in_prose(stray.path)} into {quoted_in_prose(stray.destination)}, and change "
         "nothing in the first folder. Copy each file that the second still lacks, unchanged. Merge each file of the "
@@ -6980,7 +7020,10 @@ def buried_in(audit: Audit) -> int:
 
 
 def buried_by_other_unit(audit: Audit) -> int:
-    """Count a folder's buried notes as `buried_in` does, but by the unit that this run does not use."""
+    """Count a folder's buried notes by characters if this run counts bytes, and the other way round.
+
+    A folder that nothing loads counts none.
+    """
     if audit.other_unit and not is_stranded(audit.findings):
         return audit.other_unit.beyond
     return buried_in(audit)
@@ -6992,7 +7035,7 @@ def loads_here(audit: Audit) -> bool:
 
 
 def severity(audit: Audit) -> tuple[int, int]:
-    """Return a sort key for how bad a folder is: the notes and lines that fail to load, and then its findings."""
+    """Return a sort key that is higher for a worse folder: the notes and lines that fail to load, then its findings."""
     lost_notes = audit.counts.beyond
     if not loads_here(audit):
         lost_notes = audit.counts.notes
@@ -7107,7 +7150,7 @@ AdviceStep = tuple[str, ...]  # the advice, and then anything to type or paste
 
 
 def guess_text(guess: Stray) -> str:
-    """Describe a guessed stray: its number of notes, the day it was last written, and the clue."""
+    """Describe a folder that a project may have left behind: its number of notes, its last write, and the clue."""
     contents = "only an index"
     if guess.notes:
         contents = counted(guess.notes, "note")
@@ -7116,7 +7159,7 @@ def guess_text(guess: Stray) -> str:
 
 
 def pairing_command(options: Options, stray: Stray) -> str:
-    """Return the `check` command that prints the steps for bringing a stray's notes over."""
+    """Return the `check` command that prints the steps for bringing a left-behind folder's notes over."""
     if stray.project is None:
         return command_on(options, "check", stray.path)
     return command_on(options, "check", stray.path, stray.project)
@@ -7143,7 +7186,7 @@ def print_guesses(out: Screen, options: Options, run: Run) -> None:
 
 
 def print_handovers(out: Screen, options: Options, run: Run) -> None:
-    """Print the steps that are still open for each stray: copy, merge and retire."""
+    """Print the steps that are open for each folder that a project left behind: copy, merge, and move to .retired/."""
     for handover in run.handovers:
         needs_a_heading = len(run.handovers) > 1 or not run.has_report_on(handover.stray.path)
         if needs_a_heading:
@@ -7188,7 +7231,7 @@ def print_way_to_keep_sync(out: Screen, handover: Handover, otherwise: str) -> N
 
 
 def print_last_step(out: Screen, handover: Handover) -> None:
-    """Say that the notes are copied, and then how to retire the old folder, or why it stays."""
+    """Say that the notes are copied, and then how to move the old folder to .retired/, or why it stays."""
     out.prose("The notes are copied, and there is nothing to merge.")
     if links := handover.inventory.folder_links:
         out.prose(f"That leaves out what is behind {counted(len(links), 'link')} to a folder{out.listed(links)}.")
@@ -7217,7 +7260,7 @@ def print_whose_notes(out: Screen, handover: Handover) -> None:
 
 
 def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> Iterator[AdviceStep]:
-    """Yield every step that is left for a stray.
+    """Yield every step that is left to bring an old folder's notes over: copy, merge, and retire or check again.
 
     All come at once, as a person who stopped after the copy would never learn of the merge.
     """
@@ -7268,7 +7311,7 @@ def copy_advice(out: Screen, handover: Handover) -> str:
 
 
 def merge_advice(out: Screen, handover: Handover) -> str:
-    """Return the sentence above the merge request, which names the files that differ."""
+    """Return the sentence that names the files which differ in the two folders, and introduces the prompt to paste."""
     if not handover.differing:
         return "Some kinds of cp skip a subfolder that both folders have. If yours does, paste this into Claude Code:"
     files = counted(len(handover.differing), "file differs", "files differ")
@@ -7279,7 +7322,10 @@ def merge_advice(out: Screen, handover: Handover) -> str:
 
 
 def retire_step(out: Screen, retirement: Retirement, advice: str) -> AdviceStep:
-    """Return the advice and the command that retire a folder, or a warning if a symlink or import leads into it."""
+    """Return the advice and the command that move a folder to .retired/.
+
+    If a symlink or an import leads into the folder, return a warning instead.
+    """
     reference = retirement.reference
     if reference is None:
         return advice, move_command(retirement.path, retirement.new_path)
@@ -7538,13 +7584,13 @@ def was_changed(archived: Archived) -> bool:
 def did_change(archived: Archived, file: str) -> bool:
     """Tell whether a run changed this file, even if it failed afterwards.
 
-    No later run could tell what such a change took away.
+    Such a change must be reported now, as a rerun cannot see which lines it took away.
     """
     return any(outcome.changed and os.path.basename(outcome.file) == file for outcome in archived.changes)
 
 
 def removed_text(lines: int, is_done: bool) -> str:
-    """Say how many archive lines that may be the user's have moved, or would move, to the backups."""
+    """Say how many archive lines that may be the user's moved to the backups, or would if `is_done` is False."""
     number = counted(lines, "archive line")
     if is_done:
         return f"{number} removed, maybe yours: see {BACKUPS}/*.kept"
@@ -7552,7 +7598,10 @@ def removed_text(lines: int, is_done: bool) -> str:
 
 
 def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
-    """Return a remark for each unusual effect of a plan. After a failure, only the part that was carried out counts."""
+    """Return a remark for each unusual effect of a plan, such as an index line pushed past the cut.
+
+    `is_done` is False in a preview. After a failure, only the part that was carried out counts.
+    """
     has_failed = archived.after is None
     remarks: list[str] = []
     if not has_failed or did_change(archived, INDEX):
@@ -7577,7 +7626,10 @@ def pushed_out_wording(archived: Archived, is_done: bool) -> str:
 
 
 def remarks_on_index(out: Screen, archived: Archived, is_done: bool) -> Iterator[str]:
-    """Yield a remark for each index line that is pushed past the cut, or that still links to an undone archive."""
+    """Yield a remark for each index line that is pushed past the cut, or that links to the archive after an undo.
+
+    `is_done` is False in a preview.
+    """
     details = archived.details
     fate = pushed_out_wording(archived, is_done)
     for number, text in list(details.pushed.items())[: out.show]:
@@ -7747,7 +7799,7 @@ def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> st
 def is_undo_a_way_back(archived: Archived) -> bool:
     """Tell whether an undo would take back just what this run did, because the run created the archive.
 
-    It would do more if the index is an untrusted symlink that this run left alone: its line is another folder's.
+    If an untrusted linked index already had the pointer, undo would remove a line that this run did not add.
     """
     has_anothers_line = not did_change(archived, INDEX) and untrusted_links(archived.path, [INDEX])
     return was_changed(archived) and archived.details.is_first and not has_anothers_line
@@ -7952,9 +8004,9 @@ def news_of_state(report: Report) -> Iterator[HookNews]:
 
 
 def news_of_folder(options: Options, run: Run, report: Report, with_buried: list[str]) -> list[HookNews]:
-    """Return a hook's news of one folder as one line.
+    """Return a hook's news of one folder as one line, and a second line if there is a second command to give.
 
-    A command must end its line, so a second command starts another.
+    `with_buried` lists the run's folders that have buried notes. The first of them gets the command for all.
     """
     facts: list[HookNews] = []
     if report.archived:
@@ -7989,9 +8041,9 @@ def join_news(report: Report, items: Sequence[HookNews]) -> HookNews:
 
 
 def news_of_strays(options: Options, run: Run) -> Iterator[HookNews]:
-    """Yield news of the first few strays, for the person alone.
+    """Yield news of the first few folders that the project left behind, for the person alone.
 
-    A known stray that has a report of its own is left out.
+    A folder that has a report of its own is left out, unless it is a guess.
     """
     strays = [stray for stray in run.strays if stray.guessed_from or not run.has_report_on(stray.path)]
     for stray in strays[:MOST_STRAYS]:
@@ -8030,9 +8082,9 @@ def fit_to_hook_limit(lines: Sequence[str], rest: str) -> str:
 
 
 def message_for_person(news: Sequence[HookNews]) -> str:
-    """Return a hook's `systemMessage`.
+    """Join a hook's news into its `systemMessage`, one line an item, within MAX_NEWS characters.
 
-    If the urgent lines would not all fit, they are cut down to their urgent part.
+    If the urgent items alone would be too long, each is replaced by its short form, `in_short`.
     """
     rest = PROGRAM + ": ... and {:,} more; see `check --all`."
     lines = [f"{PROGRAM}: {escape_unprintable(item.for_person)}" for item in news]
@@ -8401,9 +8453,9 @@ def scope_of_pair(finder: Finder, pair: Stray) -> RunScope:
 
 
 def find_strays(finder: Finder, scope: RunScope, search: Callable[[Finder, str], list[Stray]]) -> list[Stray]:
-    """Return the scope's stranded folders and its projects' strays, the surest and then the newest first.
+    """Return the folders that this run should report as left behind, the surest and then the newest first.
 
-    `search` finds one project's strays.
+    Those are the scope's own folders that another has replaced, and whatever `search` finds for each project.
     """
     if scope.pair:
         return [scope.pair]
@@ -8458,7 +8510,10 @@ def find_arguments(finder: Finder, scope: RunScope, places: Iterable[Place]) -> 
 
 
 def find_row_names(finder: Finder, arguments: dict[str, str]) -> dict[str, str]:
-    """Map each folder's path to its row's name: its project, else its name under projects/, else its path."""
+    """Map each folder's path to its row's name: its project, else its name under projects/, else its path.
+
+    `arguments` maps each folder's path to how a printed command names it.
+    """
     names = dict(arguments)
     for path, argument in arguments.items():
         if argument == path and path in finder.default_folders:
