@@ -448,11 +448,11 @@ def audit_folder(folder: Folder) -> Audit:
         ),
         notes=notes,
         buried=buried,
-        named_past_cut=frozenset(buried) & folder.named_in(folder.real_load.text_in("past-cut")),
+        named_past_cut=frozenset(buried) & folder.named_in(folder.load_by_chars.text_in("past-cut")),
         findings=list(all_findings(folder)),
         other_unit=reach_by_other_unit(folder),
         unread=sorted(folder.unread),
-        lines_not_loaded=folder.real_load.size.lines_past_cut,
+        lines_not_loaded=folder.load_by_chars.size.lines_past_cut,
         imported_by=folder.place.imported_by,
         has_cut=folder.loader != "import",
         untrusted_target=folder.untrusted_target,
@@ -578,7 +578,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
         return Plan(folder.index, folder.archive)
 
     new_index = index.without_pointer
-    named = folder.named_in(folder.load_with_cut(new_index, unit).loaded)
+    named = folder.named_in(folder.load_as_auto_memory(new_index, unit).loaded)
     would_be_empty = folder.notes.keys() <= named and not text_to_carry(folder.archive_lines)
     user_links_to_it = ARCHIVE in named
     must_stay = user_links_to_it and is_ours(folder.archive)  # or the user's link would lead nowhere
@@ -590,7 +590,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     if index.our_line or not user_links_to_it:
         new_index = place_pointer(folder, index)
 
-    own_text = draft_archive(folder, folder.load_with_cut(new_index, unit))
+    own_text = draft_archive(folder, folder.load_as_auto_memory(new_index, unit))
     as_it_is = (folder.archive or b"").replace(b"\r\n", b"\n")  # git's autocrlf changes line ends
     if as_it_is == with_others_text(own_text, folder.archive_lines):  # nothing moves, so no remark needs a name
         return Plan(new_index, folder.archive)
@@ -706,7 +706,7 @@ def require_own_name(folder: Folder) -> None:
     if not stat.S_ISREG(status.st_mode):
         raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
     others = [folder.path(name) for name in (INDEX, *folder.notes, *folder.conflict_copies)]
-    is_linked = status.st_nlink > 1 or any(same_place(path, link) for link in filter(os.path.islink, others))
+    is_linked = status.st_nlink > 1 or any(same_file(path, link) for link in filter(os.path.islink, others))
     has_other_case = ARCHIVE not in os.listdir(folder.place.path)
     if is_linked or has_other_case:
         raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
@@ -1634,7 +1634,7 @@ def identity(path: str) -> str:
     return path
 
 
-def same_place(one: str, other: str) -> bool:
+def same_file(one: str, other: str) -> bool:
     """Tell whether two paths lead to the same file or directory."""
     return identity(one) == identity(other)
 
@@ -1764,7 +1764,7 @@ class Folder:
         return label_lines(self)
 
     @cached_property
-    def real_load(self) -> LoadedIndex:
+    def load_by_chars(self) -> LoadedIndex:
         """The index as the client really loads it, counted in characters whatever this run's unit."""
         return client_load(self, self.index, self.load)
 
@@ -1787,7 +1787,7 @@ class Folder:
         """Work out what would load of these index bytes, in the way that this folder's index is loaded."""
         return load_index(index or b"", unit, self.loader)
 
-    def load_with_cut(self, index: bytes | None, unit: Unit) -> LoadedIndex:
+    def load_as_auto_memory(self, index: bytes | None, unit: Unit) -> LoadedIndex:
         """Load an index as auto memory, even if only an import loads it here.
 
         Every archive is planned this way. Another machine, or a project that we do not know, may cut this index.
@@ -1873,7 +1873,7 @@ class Folder:
 
         If the note is a link to the index, our line is left out, or each run would change the note's entry.
         """
-        if POINTER_LINK in text and same_place(self.path(note), self.path(INDEX)):
+        if POINTER_LINK in text and same_file(self.path(note), self.path(INDEX)):
             text = without_our_lines(text)
         return split_frontmatter(text)
 
@@ -1886,7 +1886,7 @@ class Folder:
         path = expand_home(to_disk(written))
         # On Windows, looking up a path of the other kind could contact another machine.
         is_local = not written.startswith("//") and "\\" not in written
-        if is_local and os.path.isabs(path) and same_place(path, self.real_path):
+        if is_local and os.path.isabs(path) and same_file(path, self.real_path):
             return True
         if base_name(written) not in self.own_names:
             return False
@@ -1897,7 +1897,7 @@ class Folder:
         if re.search(ANY_PROJECTS_FOLDER, written) and re.search(ANY_PROJECTS_FOLDER, self.real_path):
             return False  # it is another project's folder
         path = os.path.join(self.real_path, path)
-        return not is_local or not os.path.isdir(path) or same_place(path, self.real_path)
+        return not is_local or not os.path.isdir(path) or same_file(path, self.real_path)
 
 
 # ======================================================================================
@@ -2925,7 +2925,7 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
     """
     dropped = dropped_words(index.without_pointer)
     for placed in index.placements():
-        load = folder.load_with_cut(placed, "bytes")
+        load = folder.load_as_auto_memory(placed, "bytes")
         if load.is_too_large:
             raise ReachError(f"{INDEX} would be over {MAX_INDEX // MIB} MiB, so none of it would load; shorten it")
         keeps_meaning = folder.loader == "subagent" or dropped_words(placed) == dropped
@@ -2941,7 +2941,7 @@ def users_lines(load: LoadedIndex, *zones: Zone) -> list[IndexPart]:
 
 def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool) -> PlanDetails:
     """Work out what a plan adds, drops, carries over and pushes past the cut. `after` is the index as it will load."""
-    pushed = users_lines(folder.real_load, "loaded")[len(users_lines(after, "loaded")) :]
+    pushed = users_lines(folder.load_by_chars, "loaded")[len(users_lines(after, "loaded")) :]
     leftovers = []
     if undo and plan.new_archive is None:
         leftovers = [line for line in users_lines(after, *BODY_ZONES) if ARCHIVE in folder.named_in(line.text)]
@@ -2977,10 +2977,10 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
     """Return what a plan would do, without writing. Refuse a plan whose archive would leave notes buried."""
     new_load = folder.load_of(plan.new_index, folder.unit)
     after = folder.reach_with(new_load, plan.new_archive)
-    real_load = client_load(folder, plan.new_index, new_load)
+    load_by_chars = client_load(folder, plan.new_index, new_load)
     as_loaded = after
-    if real_load.loaded != new_load.loaded:
-        as_loaded = folder.reach_with(real_load, plan.new_archive)
+    if load_by_chars.loaded != new_load.loaded:
+        as_loaded = folder.reach_with(load_by_chars, plan.new_archive)
     outcomes = []
     for change in changes_of(folder, plan):
         state: State = "unchanged"
@@ -2995,7 +2995,7 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
         beyond_before=folder.reach().beyond,
         after=after,
         changes=outcomes,
-        details=plan_details(folder, plan, real_load, undo),
+        details=plan_details(folder, plan, load_by_chars, undo),
         findings=list(blocking_findings(folder)),
         as_loaded=as_loaded,
         imported_by=folder.place.imported_by,
@@ -3421,7 +3421,7 @@ def cut_findings(folder: Folder) -> Iterator[Finding]:
 
     We cannot tell a standing rule from a stale detail, so the advice never says which lines should go.
     """
-    load = folder.real_load
+    load = folder.load_by_chars
     size = load.size
     is_nearly_full = size.lines >= NEAR_LINES or size.chars >= NEAR_SIZE
     if size.lines_past_cut:
@@ -3990,18 +3990,18 @@ def directories_with(slug: str, names_in: NamesIn) -> SlugMatches:
     top = "/"
     if has_drive:
         top = slug[0].upper() + ":\\"
-    was_cut = len(slug) > MAX_SLUG
-    found = walk_down(top, slug[len(top) : MAX_SLUG], was_cut, names_in)
-    if was_cut:
+    was_truncated = len(slug) > MAX_SLUG
+    found = walk_down(top, slug[len(top) : MAX_SLUG], was_truncated, names_in)
+    if was_truncated:
         return directory_with_hash(slug, found)
     return found
 
 
-def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> SlugMatches:
+def walk_down(top: str, slug_below: str, was_truncated: bool, names_in: NamesIn) -> SlugMatches:
     """Find the directories below `top` whose paths continue with `slug_below`.
 
-    Slugs collide and cannot be decoded, so this enters each directory whose own slug fits. `was_cut` says that the
-    slug was truncated.
+    Slugs collide and cannot be decoded, so this enters each directory whose own slug fits. A slug that
+    `was_truncated` may end in mid-name.
     """
     pending = [(top, slug_below)]  # a directory, and the rest of the slug
     visited = set()  # symlinks can lead to one directory in countless ways
@@ -4017,21 +4017,20 @@ def walk_down(top: str, slug_below: str, was_cut: bool, names_in: NamesIn) -> Sl
             found.append(directory)
             continue
         try:
-            for name, remainder in names_continuing_slug(names_in(directory), rest, was_cut):
+            for name, remainder in names_continuing_slug(names_in(directory), rest, was_truncated):
                 pending.append((os.path.join(directory, name), remainder))
         except OSError:
             is_certain = False
     return SlugMatches(sorted(found), is_certain)
 
 
-def names_continuing_slug(names: dict[str, list[str]], rest: str, was_cut: bool) -> Iterator[tuple[str, str]]:
+def names_continuing_slug(names: dict[str, list[str]], rest: str, was_truncated: bool) -> Iterator[tuple[str, str]]:
     """Yield each name in a directory with which the `rest` of a slug may start, and what is then left of the slug.
 
-    `names` holds the directory's names by their slugs. `was_cut` says that the slug was truncated, so it may end in
-    mid-name.
+    `names` holds the directory's names by their slugs. A slug that `was_truncated` may end in mid-name.
     """
     slugs = [rest[: end.start()] for end in re.finditer("-(?=.)|$", rest)]  # any dash may be a slash
-    if was_cut:  # the slug may end in the middle of a name
+    if was_truncated:  # the slug may end in the middle of a name
         slugs += [slug for slug in names if f"{slug}-".startswith(rest)]
     for slug in slugs:
         for name in names.get(slug, ()):
@@ -4085,7 +4084,7 @@ class Setting(NamedTuple):
 
     value: str = ""  # as text, whatever its type in the file
     file: str = ""
-    is_projects: bool = False  # the file is the project's, and so may have come with a clone
+    from_project: bool = False  # the file is the project's, and so may have come with a clone
 
 
 # The strongest value of each setting and variable, by its name. A name that is not set gives an empty Setting.
@@ -4126,7 +4125,7 @@ def may_be_a_path(value: str) -> bool:
 
 def shares_local_settings(root: str) -> bool:
     """Tell whether the settings.local.json of a project's root also holds in its subdirectories and worktrees."""
-    if sys.platform == "win32" or same_place(root, os.path.expanduser("~")):
+    if sys.platform == "win32" or same_file(root, os.path.expanduser("~")):
         return False
     try:
         return os.lstat(os.path.join(root, ".claude")).st_uid == os.geteuid()
@@ -4175,7 +4174,7 @@ class Settings:
             for fault in self._faults[file]:
                 yield Problem(file, fault)
         moved = self.effective_at(start)[FOLDER_SETTING]
-        if own := folder_meant_by_outdated(moved):
+        if own := guess_for_outdated_setting(moved):
             yield Problem(
                 moved.file,
                 f"its {FOLDER_SETTING} is {moved.value}, which has no {INDEX}, while this project has one in {own}; "
@@ -4202,10 +4201,10 @@ class Settings:
         effective = self.variables.copy()
         for file in (self.user, *files, *self.managed):  # the weakest first
             for key, setting in self._read(file).items():
-                effective[key] = setting._replace(is_projects=file in files and not same_place(file, self.user))
+                effective[key] = setting._replace(from_project=file in files and not same_file(file, self.user))
         for name in BARE_MODES:
             # The client ignores a project's value, but passes it on in a hook's environment.
-            if effective[name].is_projects:
+            if effective[name].from_project:
                 effective[name] = self._read(self.user).get(name, Setting())
         return effective
 
@@ -4270,9 +4269,9 @@ def is_kept_by_client(folder: str, config: str) -> bool:
     parent, name = os.path.split(real_path_of(folder))
     if name == "memory":
         as_projects_folder = os.path.join(config, "projects", os.path.basename(parent), "memory")
-        if same_place(folder, as_projects_folder) or same_place(parent, config):
+        if same_file(folder, as_projects_folder) or same_file(parent, config):
             return True
-    return any(same_place(parent, os.path.join(config, scope)) for scope in AGENT_SCOPES)
+    return any(same_file(parent, os.path.join(config, scope)) for scope in AGENT_SCOPES)
 
 
 def is_users_own(folder: str) -> bool:
@@ -4288,16 +4287,16 @@ def is_users_own(folder: str) -> bool:
     if any(is_kept_by_client(folder, config) for config in configs):
         return True
     users_files = [os.path.join(config, "settings.json") for config in configs]
-    return any(same_place(folder, named) for named in settings.folders_named_in(users_files + settings.managed))
+    return any(same_file(folder, named) for named in settings.folders_named_in(users_files + settings.managed))
 
 
-def folder_meant_by_outdated(moved: Setting) -> str | None:
+def guess_for_outdated_setting(moved: Setting) -> str | None:
     """Guess the folder that a project's `autoMemoryDirectory` meant before the project was renamed or cloned.
 
     For `/old/app/.claude/memory`, that is the project's own `.claude/memory`, if it has an index. Return None if
     the setting still leads to an index.
     """
-    if not moved.is_projects or not moved.value or holds_any(moved.value, INDEX):
+    if not moved.from_project or not moved.value or holds_any(moved.value, INDEX):
         return None
     directory = os.path.dirname(os.path.dirname(moved.file))
     steps = moved.value.split(os.sep)[1:][-MAX_DEPTH:]
@@ -4340,7 +4339,7 @@ def why_memory_is_off(effective: EffectiveSettings, subagent: bool = False) -> O
     if enabled.value == "False" and effective[DISABLE_MEMORY].value.strip().lower() not in FALSE_WORDS:
         advice = "To load them, set autoMemoryEnabled to true there."
         return Obstacle(f"{enabled.file} switches auto memory off", advice)
-    if not subagent and is_move_distrusted(effective):
+    if not subagent and distrusts_folder_setting(effective):
         cause = f"{effective[FOLDER_SETTING].file} sets {FOLDER_SETTING} while {BLOCK_READS} is on"
         advice = (
             f"Remove {FOLDER_SETTING} there. "
@@ -4350,24 +4349,24 @@ def why_memory_is_off(effective: EffectiveSettings, subagent: bool = False) -> O
     return None
 
 
-def is_move_in_doubt(effective: EffectiveSettings) -> bool:
+def may_distrust_folder_setting(effective: EffectiveSettings) -> bool:
     """Tell whether a project's own file sets `autoMemoryDirectory` while reads outside the project are blocked.
 
     With `blockReadsOutsideWorkingDirectories` on, the client loads no memory if that file may have come with the
     project.
     """
     return bool(
-        effective[BLOCK_READS].value and effective[FOLDER_SETTING].value and effective[FOLDER_SETTING].is_projects
+        effective[BLOCK_READS].value and effective[FOLDER_SETTING].value and effective[FOLDER_SETTING].from_project
     )
 
 
-def is_move_distrusted(effective: EffectiveSettings) -> bool:
+def distrusts_folder_setting(effective: EffectiveSettings) -> bool:
     """Tell whether the client is certain to load no memory, because it distrusts a project's `autoMemoryDirectory`.
 
     That happens only with `blockReadsOutsideWorkingDirectories` on. It then trusts only a settings.local.json that
     git says is untracked. We cannot see what git tracks, so any such file inside a checkout counts as trusted.
     """
-    if not is_move_in_doubt(effective):
+    if not may_distrust_folder_setting(effective):
         return False
     directory, name = os.path.split(effective[FOLDER_SETTING].file)
     is_in_git = holds_any(locate_project(directory).checkout, ".git")
@@ -4549,12 +4548,12 @@ class Imports:
     def _find_claude_files(self, directory: str) -> list[str]:
         """Return those of a directory's INSTRUCTION_FILES that exist, without the user's own CLAUDE.md."""
         files = [os.path.join(directory, name) for name in INSTRUCTION_FILES]
-        return [file for file in files if os.path.lexists(file) and not same_place(file, self._users_file)]
+        return [file for file in files if os.path.lexists(file) and not same_file(file, self._users_file)]
 
 
 def importer_among(imports: Iterable[Import], index: str) -> str | None:
     """Return the file that imports this index, if any of these imports leads to it."""
-    return next((found.importer for found in imports if same_place(found.path, index)), None)
+    return next((found.importer for found in imports if same_file(found.path, index)), None)
 
 
 # ======================================================================================
@@ -4735,13 +4734,13 @@ class Finder:
         folder depends on where a conversation starts.
         """
         effective = self.settings.effective_at(directory)
-        if is_move_in_doubt(effective) and not is_move_distrusted(effective):
+        if may_distrust_folder_setting(effective) and not distrusts_folder_setting(effective):
             doubt = f"if git tracks this file, no memory loads, as it sets {FOLDER_SETTING} while {BLOCK_READS} is on"
             yield Problem(effective[FOLDER_SETTING].file, f"{doubt}; keep it out of git")
         own, *others = (self.used_from(start).path for start in self.possible_starts(directory))
         advice = f"to have one folder, set {FOLDER_SETTING} in settings.local.json or, if that is done, merge the two"
         for other in others:
-            if not same_place(other, own) and holds_memory(other):
+            if not same_file(other, own) and holds_memory(other):
                 yield Problem(own, f"conversations that start elsewhere in this project use {other}; {advice}")
 
     @cached_property
@@ -4968,7 +4967,7 @@ def judge_unused(finder: Finder, folder: str) -> UnusedVerdict:
         cause = f"conversations in {' and in '.join(matches.directories)} use other folders"
         advice = f"For the project whose notes these are, {PAIRING_ADVICE}."
         return UnusedVerdict((Obstacle(cause, advice).as_finding(),))
-    return UnusedVerdict((stranded_by_move(finder, start),), start, Stray(folder, used.path, used.project))
+    return UnusedVerdict((replaced_folder_finding(finder, start),), start, Stray(folder, used.path, used.project))
 
 
 def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> UnusedVerdict:
@@ -4984,7 +4983,9 @@ def judge_without_project(finder: Finder, folder: str, is_certain: bool) -> Unus
     used = finder.used_from(OUTSIDE_PROJECTS)
     if not finder.settings.effective_at(OUTSIDE_PROJECTS)[FOLDER_SETTING].value:
         return UnusedVerdict(findings or obstacle_findings(used))
-    return UnusedVerdict((*findings, stranded_by_move(finder, OUTSIDE_PROJECTS)), stray=Stray(folder, used.path, None))
+    return UnusedVerdict(
+        (*findings, replaced_folder_finding(finder, OUTSIDE_PROJECTS)), stray=Stray(folder, used.path, None)
+    )
 
 
 def obstacle_findings(use: MemoryUse) -> tuple[Finding, ...]:
@@ -4994,7 +4995,7 @@ def obstacle_findings(use: MemoryUse) -> tuple[Finding, ...]:
     return ()
 
 
-def stranded_by_move(finder: Finder, start: str) -> Finding:
+def replaced_folder_finding(finder: Finder, start: str) -> Finding:
     """Return the finding for a folder that nothing loads because conversations in `start` use another."""
     cause = f"conversations in {start} use"
     if (moved := finder.settings.effective_at(start)[FOLDER_SETTING]).value:
@@ -5038,10 +5039,10 @@ def imported_folders(finder: Finder, projects: Iterable[str]) -> list[str]:
     """Return the folders whose indexes a CLAUDE.md imports for conversations in these projects."""
     paths = dict.fromkeys(found.path for project in projects for found in imports_at(finder, project))
     folders = [os.path.dirname(path) for path in paths if os.path.basename(path) == INDEX]
-    return [folder for folder in folders if not imported_index_has_no_notes(finder, folder)]
+    return [folder for folder in folders if not imported_index_is_ordinary_page(finder, folder)]
 
 
-def imported_index_has_no_notes(finder: Finder, folder: str) -> bool:
+def imported_index_is_ordinary_page(finder: Finder, folder: str) -> bool:
     """Tell whether the files around an imported MEMORY.md are no notes, but a project's, the client's or the home's."""
     holds_the_config = lies_in(real_path_of(finder.settings.config), real_path_of(folder))
     if holds_the_config or os.path.basename(folder) == ".claude":
@@ -5148,7 +5149,7 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
     A folder counts only while it holds something that the project's folder lacks.
     """
     root = finder.project_of(directory).root
-    if same_place(root, os.path.expanduser("~")):
+    if same_file(root, os.path.expanduser("~")):
         return
     own = finder.memory_of_project(directory).path
     parent = os.path.dirname(root)
@@ -5399,7 +5400,7 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         raise ReachError(
             f"it cannot be copied to {stray.destination}, which lies inside it; set {FOLDER_SETTING} elsewhere"
         )
-    if stray.project and folder_meant_by_outdated(finder.settings.effective_at(stray.project)[FOLDER_SETTING]):
+    if stray.project and guess_for_outdated_setting(finder.settings.effective_at(stray.project)[FOLDER_SETTING]):
         raise ReachError(f"its notes would go where an outdated {FOLDER_SETTING} leads; correct that setting first")
     old = Folder(Place(stray.path), "bytes")
     if old.unread:
@@ -5424,7 +5425,7 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         stray=stray,
         used_by=used_by,
         synced_as=sign_of_sync(finder, stray),
-        can_share=not has_moved_notes(finder, stray),
+        can_share=not configured_folder_has_notes(finder, stray),
         samples=samples,
         inventory=finder.inventory_of(stray.path),
         missing=missing,
@@ -5436,7 +5437,7 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
     )
 
 
-def has_moved_notes(finder: Finder, stray: Stray) -> bool:
+def configured_folder_has_notes(finder: Finder, stray: Stray) -> bool:
     """Tell whether a setting makes the destination the project's memory, and it has notes or index lines.
 
     If that setting were changed to share the old folder, no report would find the destination again.
@@ -5508,7 +5509,7 @@ def retirement_of(folder: str, references: ReferencesByDirectory) -> Retirement:
     from_outside = (
         reference
         for reference in into_it
-        if not (reference.holder and same_place(os.path.dirname(reference.holder), parent))
+        if not (reference.holder and same_file(os.path.dirname(reference.holder), parent))
     )
     return Retirement(folder, os.path.join(retired, name), next(from_outside, None))
 
@@ -5811,7 +5812,7 @@ def resolve_start_directory(finder: Finder) -> ResolvedArgument:
 def project_around(finder: Finder, directory: str) -> str | None:
     """Return the nearest project above this directory, short of the home, whose memory folder has an index."""
     for outer in path_and_parents(os.path.dirname(directory)):
-        if same_place(outer, os.path.expanduser("~")):
+        if same_file(outer, os.path.expanduser("~")):
             break
         use = finder.used_from(outer)
         if holds_any(use.path, INDEX):
@@ -5882,7 +5883,7 @@ def argument_for(finder: Finder, place: Place, start: str | None = None) -> str:
     """
     for argument in filter(None, [place.project, start, place.path]):
         meant = place_of_sole_argument(finder, resolve_argument(finder, argument))
-        if meant and same_place(meant.path, place.path) and meant.findings == place.findings:
+        if meant and same_file(meant.path, place.path) and meant.findings == place.findings:
             return argument
     return os.path.join(place.path, INDEX)
 
@@ -5894,7 +5895,7 @@ def pair_of(finder: Finder, first: ResolvedArgument, second: ResolvedArgument) -
         return None
     destination = finder.memory_of_project(second.path).path
     is_the_project_itself = lies_in(real_path_of(second.path), real_path_of(old.path))
-    if same_place(old.path, destination) or is_the_project_itself:
+    if same_file(old.path, destination) or is_the_project_itself:
         return None
     return Stray(old.path, destination, second.path)
 
@@ -6186,7 +6187,7 @@ def first_mentions(folder: Folder, source: str, name: str) -> dict[MentionFate, 
             if len(candidates) > 1:
                 fate = "ambiguous"
             if name in candidates:
-                loads_even_so = fate == "past-cut" and line.line < folder.real_load.first_lost_line()
+                loads_even_so = fate == "past-cut" and line.line < folder.load_by_chars.first_lost_line()
                 first.setdefault(fate, Mention(source, line.line, name, fate, loads_even_so))
     return first
 
@@ -6625,7 +6626,7 @@ def python_name() -> str:
         return "python3"
     from shutil import which
 
-    is_on_path = any(same_place(directory, os.path.dirname(sys.executable)) for directory in os.get_exec_path())
+    is_on_path = any(same_file(directory, os.path.dirname(sys.executable)) for directory in os.get_exec_path())
     if is_on_path or "WindowsApps" in sys.executable:  # the Store puts an alias there, and has no launcher
         return "python"
     if which("py"):
@@ -6660,7 +6661,7 @@ def installed_command() -> str | None:
     from shutil import which
 
     on_path = which(PROGRAM)
-    if on_path and same_place(os.path.dirname(on_path), directory):
+    if on_path and same_file(os.path.dirname(on_path), directory):
         return PROGRAM
     if sys.platform != "win32" and which(sys.argv[0]):  # PowerShell runs no path that needs quotes
         return shell_quoted(os.path.abspath(sys.argv[0]))
@@ -7786,7 +7787,7 @@ def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> st
 
     Undo takes back every run, so it is no way back from a mere update.
     """
-    created = list(filter(is_undo_a_way_back, finished))
+    created = list(filter(undo_reverts_only_this_run, finished))
     if not created:
         return None
     folders = [archived.path for archived in created]
@@ -7796,7 +7797,7 @@ def undo_command(options: Options, run: Run, finished: Sequence[Archived]) -> st
     return archive_command(options, run, folders, "--undo", "--apply")
 
 
-def is_undo_a_way_back(archived: Archived) -> bool:
+def undo_reverts_only_this_run(archived: Archived) -> bool:
     """Tell whether an undo would take back just what this run did, because the run created the archive.
 
     If an untrusted linked index already had the pointer, undo would remove a line that this run did not add.
@@ -7970,7 +7971,7 @@ def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[H
         fact = f"To make room in {INDEX} for the link to the archive, this {fate}: {lines}."
         for_agent = ""
         # Another project's rule would mislead the agent.
-        if run.own_folder and same_place(archived.path, run.own_folder):
+        if run.own_folder and same_file(archived.path, run.own_folder):
             for_agent = fact
         yield HookNews(fact, for_agent, is_urgent=True)
 
@@ -8494,7 +8495,7 @@ def starts_concerned(finder: Finder, scope: RunScope, options: Options) -> Itera
             projects.append(place.project)
         elif not place.discovered:
             home = os.path.expanduser("~")
-            projects += [holder for holder in finder.projects_holding(place.path) if not same_place(holder, home)]
+            projects += [holder for holder in finder.projects_holding(place.path) if not same_file(holder, home)]
     if scope.pair and scope.pair.project:
         projects.append(scope.pair.project)
     if options.all:
