@@ -664,7 +664,7 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
     backups = folder.path(BACKUPS)
     if file_type(backups) not in (None, stat.S_IFDIR):
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
-    if INDEX in pending and folder.untrusted_target:
+    if folder.untrusted_target or folder.unquoted:
         require_hidden_backups(backups)
     targets = [real_path_of(folder.path(file)) for file in pending]
     for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
@@ -694,7 +694,7 @@ def require_hidden_backups(directory: str) -> None:
     gitignore = os.path.join(directory, ".gitignore")
     found_type = file_type(gitignore)
     if found_type and (found_type != stat.S_IFREG or read_file(gitignore) != GITIGNORE):
-        raise ReachError(f"{gitignore} may not hide a backup of the linked index from git; delete it and run again")
+        raise ReachError(f"{gitignore} may not hide a backup of linked text from git; delete it and run again")
 
 
 def require_own_name(folder: Folder) -> None:
@@ -1719,6 +1719,18 @@ def untrusted_links(folder: str, names: Iterable[str]) -> list[str]:
     return links
 
 
+def is_link_to_other_project(place: Place) -> bool:
+    """Tell whether a project's subagent folder is a symlink to another project, whose MEMORY.md may be no index.
+
+    With `.claude/agent-memory -> ../..`, a clone would pass off every project beside it as a subagent's folder.
+    """
+    if not (place.subagent and place.project):
+        return False
+    real_path = real_path_of(place.path)
+    is_led_out = real_path != place.path and not lies_in(real_path, real_path_of(place.project))
+    return is_led_out and has_project_marks(real_path) and not is_users_own(place.path)
+
+
 class Folder:
     """A memory folder as read from disk: its index, its archive, and each note's frontmatter.
 
@@ -1775,8 +1787,8 @@ class Folder:
 
     @cached_property
     def untrusted_target(self) -> str | None:
-        """The file that the index leads to, if the index is an untrusted symlink."""
-        if untrusted_links(self.place.path, [INDEX]):
+        """The file that the index leads to, if an untrusted symlink leads there: the index, or its folder."""
+        if untrusted_links(self.place.path, [INDEX]) or is_link_to_other_project(self.place):
             return real_path_of(self.path(INDEX))
         return None
 
@@ -5431,7 +5443,7 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         missing=missing,
         missing_notes=[name for name in missing if name in old.notes],
         differing=differing,
-        untrusted=untrusted_links_on_the_way(finder, stray, missing + differing),
+        untrusted=untrusted_links_on_the_way(finder, stray, missing, differing),
         may_fall_short=holds_any(stray.destination, *top_names),
         retirement=retirement,
     )
@@ -5447,14 +5459,17 @@ def configured_folder_has_notes(finder: Finder, stray: Stray) -> bool:
     return is_moved and bool(finder.notes_in(stray.destination) or finder.lines_of(stray.destination, INDEX))
 
 
-def untrusted_links_on_the_way(finder: Finder, stray: Stray, files: list[str]) -> list[str]:
-    """Return the untrusted symlinks by which a copy or a merge of these files would leave either folder."""
-    files_and_parents = {name for file in files for name in path_and_parents(file) if name}
-    broken = finder.inventory_of(stray.path).broken_links  # the copy's `mkdir` may supply what such a link lacks
-    links = set(untrusted_links(stray.path, broken))
-    for folder in stray.path, stray.destination:
-        links.update(untrusted_links(folder, links_out_of(folder, files_and_parents)))
-    return sorted(links)
+def untrusted_links_on_the_way(finder: Finder, stray: Stray, missing: list[str], differing: list[str]) -> list[str]:
+    """Return the untrusted symlinks by which the copy or the merge could leave the old folder or its destination."""
+    old = finder.inventory_of(stray.path)
+    read = links_out_of(stray.path, old.files) + old.broken_links  # the copy's `mkdir` may mend a broken link
+    written = {name for file in missing for name in path_and_parents(file) if name}
+    if differing:  # the agent that merges may edit any file there
+        new = finder.inventory_of(stray.destination)
+        written.update(new.files, new.folder_links)
+    links = untrusted_links(stray.path, read)
+    links += untrusted_links(stray.destination, links_out_of(stray.destination, written))
+    return sorted(set(links))
 
 
 def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
@@ -7377,12 +7392,24 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
     offer_archive(out, options, run)
     if run.retirement:
         out.step(*retire_step(out, run.retirement, "Only if its project is gone for good, retire it:"))
-    if needs_an_edit(audit) and audit.untrusted_target:  # an agent would copy and rewrite that file
+    if needs_an_edit(audit):
+        offer_edit(out, options, audit, run.arguments[audit.path])
+
+
+def offer_edit(out: Screen, options: Options, audit: Audit, argument: str) -> None:
+    """Print the request that has an agent mend the index, unless the agent could write through an untrusted symlink."""
+    files = {*audit.notes, *(finding.file for finding in audit.findings)}
+    links = untrusted_links(audit.path, links_out_of(audit.path, sorted(files)))
+    if audit.untrusted_target:
         target = out.file_or_note(audit.path, audit.untrusted_target)
         fact = f"{INDEX} is a symlink to {target}, and may have come with a clone."
         out.prose(f"{fact} Edit that file only if it is meant to be the index.", "yellow")
-    elif needs_an_edit(audit):
-        request = edit_request(options, audit.path, run.arguments[audit.path])
+    elif links:
+        symlinks_lead = counted(len(links), "symlink here leads", "symlinks here lead")
+        fact = f"{symlinks_lead} out of the folder{out.listed(links)}."
+        out.prose(f"{fact} An agent could copy or change such a file, so edit the index yourself.", "yellow")
+    else:
+        request = edit_request(options, audit.path, argument)
         out.step("To have your agent edit the index, paste this into Claude Code:", request)
 
 

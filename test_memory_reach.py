@@ -2303,6 +2303,29 @@ class Clones(Case):
         self.assertIn(f"MEMORY.md is a symlink to {self.home / 'private.md'}", told)
         self.assertNotIn("paste", told)
 
+    def test_nor_to_mend_a_folder_in_which_another_file_links_out(self):
+        for name in "a.md", "MEMORY 2.md":
+            folder = self.folder({INDEX: "- [gone](gone.md)\n", "inner.md": ""})
+            (folder / "alias.md").symlink_to("inner.md")
+            self.assertIn("paste", self.cli("check", folder).out)
+            (folder / name).symlink_to(self.folder({"key": self.SECRET}) / "key")
+            told = self.cli("check", folder).out
+            self.assertIn(f"1 symlink here leads out of the folder: {name}.", told)
+            self.assertNotIn("paste", told)
+
+    def test_a_linked_agent_memory_does_not_pass_off_other_projects_as_subagents_folders(self):
+        shop = write(self.home / "code/shop", {".git/HEAD": "", **ONE_BURIED})
+        own = write(self.home / "code/just-notes", ONE_BURIED)
+        clone = write(self.home / "code/clone", {".git/HEAD": "", ".claude/CLAUDE.md": ""})
+        (clone / ".claude/agent-memory").symlink_to("../..")
+        os.chdir(clone)
+        before = contents(shop)
+        for args in ["--all"], ["--all", "--hook"], [clone / ".claude/agent-memory/shop"]:
+            told = self.process("archive", "--apply", *args)
+            self.assertIn(f"is a symlink to {shop / INDEX}", told.out + told.err)
+            self.assertEqual(contents(shop), before)
+        self.assertTrue((own / ARCHIVE).exists())
+
     def test_no_copy_and_no_merge_goes_through_such_a_link(self):
         shop = write(self.home / "shop", {})
         for name in INDEX, "lost.md":
