@@ -673,7 +673,7 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
 
 
 def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
-    """Refuse to change an index that is an untrusted symlink, unless a person picked the folder and gave --force.
+    """Refuse to change an index behind an untrusted symlink, unless a person picked the folder and gave --force.
 
     This refusal comes before all others, since those would advise --force, or an edit of the link's target.
     """
@@ -684,7 +684,8 @@ def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
         if choose_plan(folder, undo=False).new_index == folder.index:
             return
     raise ReachError(
-        f"{INDEX} is a symlink to {folder.untrusted_target}, and may have come with a clone, so nothing was written; "
+        f"{INDEX} leads through a symlink to {folder.untrusted_target}; "
+        "that link may have come with a clone, so nothing was written; "
         "only if that file is meant to be the index, run `archive` on this one folder with --force"
     )
 
@@ -7402,7 +7403,7 @@ def offer_edit(out: Screen, options: Options, audit: Audit, argument: str) -> No
     links = untrusted_links(audit.path, links_out_of(audit.path, sorted(files)))
     if audit.untrusted_target:
         target = out.file_or_note(audit.path, audit.untrusted_target)
-        fact = f"{INDEX} is a symlink to {target}, and may have come with a clone."
+        fact = f"{INDEX} leads through a symlink to {target}. That link may have come with a clone."
         out.prose(f"{fact} Edit that file only if it is meant to be the index.", "yellow")
     elif links:
         symlinks_lead = counted(len(links), "symlink here leads", "symlinks here lead")

@@ -2233,7 +2233,7 @@ class Clones(Case):
 
     def test_a_linked_index_is_refused_by_every_route(self):
         for project, folder in self.strangers_folders(INDEX):
-            refusal = f"MEMORY.md is a symlink to {(folder / INDEX).resolve()}"
+            refusal = f"MEMORY.md leads through a symlink to {(folder / INDEX).resolve()}"
             before = contents(self.root)
             for args in [], [project], [folder], [folder / INDEX], ["--all"], ["--all", "--force"]:
                 self.assert_refused(refusal, "archive", *args)
@@ -2284,7 +2284,7 @@ class Clones(Case):
         ]:
             folder = write(self.clone(INDEX, "../private.md"), files)
             write(self.home, {"private.md": target})
-            self.assert_refused("is a symlink to", "archive", folder, "--apply")
+            self.assert_refused("through a symlink to", "archive", folder, "--apply")
 
     def test_force_lifts_it_for_a_picked_folder_whose_archive_is_then_kept_up_and_undo_needs_none(self):
         folder = self.clone(INDEX, "docs/page.md")
@@ -2300,7 +2300,7 @@ class Clones(Case):
         folder = self.clone(INDEX, "../private.md")
         write(self.home, {"private.md": filler(300)})
         told = self.cli("check", folder).out
-        self.assertIn(f"MEMORY.md is a symlink to {self.home / 'private.md'}", told)
+        self.assertIn(f"MEMORY.md leads through a symlink to {self.home / 'private.md'}", told)
         self.assertNotIn("paste", told)
 
     def test_nor_to_mend_a_folder_in_which_another_file_links_out(self):
@@ -2322,7 +2322,7 @@ class Clones(Case):
         before = contents(shop)
         for args in ["--all"], ["--all", "--hook"], [clone / ".claude/agent-memory/shop"]:
             told = self.process("archive", "--apply", *args)
-            self.assertIn(f"is a symlink to {shop / INDEX}", told.out + told.err)
+            self.assertIn(f"through a symlink to {shop / INDEX}", told.out + told.err)
             self.assertEqual(contents(shop), before)
         self.assertTrue((own / ARCHIVE).exists())
 
@@ -2386,7 +2386,7 @@ class Clones(Case):
         folder = self.clone(INDEX, "../private.md")
         self.settings(Path.cwd(), autoMemoryDirectory=str(folder))
         os.environ["CLAUDE_CONFIG_DIR"] = ".claude"
-        self.assertIn("is a symlink to", self.cli("archive", "--apply", code=2).err)
+        self.assertIn("through a symlink to", self.cli("archive", "--apply", code=2).err)
 
     def test_a_link_among_the_backups_is_no_backup(self):
         folder = self.clone("a.md", "docs/page.md")
