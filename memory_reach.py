@@ -259,6 +259,7 @@ class Place(NamedTuple):
     loader: Loader | None = None  # if None, `check` and `archive` work out the loader, findings and import
     subagent: str | None = None  # the subagent's name, if this is a subagent's folder
     needs_index: bool = True  # a missing index is an error; if False, it is only a finding
+    may_push_out: bool = True  # our line may push another past the cut; a hook forbids that in a subagent's index
 
     def __fspath__(self) -> str:
         return self.path
@@ -335,7 +336,10 @@ class Outcome(NamedTuple):
 
 
 class PlanDetails(NamedTuple):
-    """What a plan means for the text of the index and the archive."""
+    """What a plan means for the text of the index and the archive.
+
+    Index lines are numbered as the file stands when the run ends: unchanged after a preview, and else as written.
+    """
 
     pointer: str | None  # our line as it will stand
     added: list[str]
@@ -378,6 +382,10 @@ class ReachError(Exception):
         self.archived = archived  # which file changed and which did not, if writing had begun
 
 
+class HookRefusal(ReachError):
+    """A refusal that only a hook gets, and that an edit of the index ends."""
+
+
 # ======================================================================================
 # The job: check, archive, the cut, the walk and the plan
 # ======================================================================================
@@ -415,11 +423,12 @@ def archive(
         if not undo:
             require_consent_to_linked_index(contents, force)
         plan = choose_plan(contents, undo)
-        planned = preview(contents, plan, undo)
+        planned = preview(contents, plan, undo, apply)
         # This is tested only now, because planning reads notes again.
         if contents.unread and contents.index is not None and not undo:
             message = "not every note could be read, so nothing was written; run again once they can be"
             raise ReachError(message, unread=sorted(contents.unread))
+        require_room_for_pointer(place, planned.details)
         validate(contents, plan, force)
         if apply:
             return Writer(contents, plan, planned).run()
@@ -688,6 +697,15 @@ def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
         "that link may have come with a clone, so nothing was written; "
         "only if that file is meant to be the index, run `archive` on this one folder with --force"
     )
+
+
+def require_room_for_pointer(place: Place, details: PlanDetails) -> None:
+    """Refuse a plan that pushes an index line past the cut, if the place forbids that."""
+    if details.pushed and not place.may_push_out:
+        raise HookRefusal(
+            f"a link to the archive would push a line out of the part of {INDEX} that a subagent loads, "
+            "so nothing was written; shorten that index"
+        )
 
 
 def require_hidden_backups(directory: str) -> None:
@@ -2850,6 +2868,8 @@ def without_our_lines(text: str, start: int = 0) -> str:
 
     Each goes with its line end or, if it has none, with the one before it.
     """
+    if POINTER_LINK not in text:  # this spares compiling the pattern
+        return text
     kept = []
     position = 0
     for line in re.compile(OUR_LINE + r"(?P<line_end>\r\n|\r|\n)?").finditer(text, start):
@@ -2949,15 +2969,48 @@ def place_pointer(folder: Folder, index: IndexText) -> bytes:
 
 def users_lines(load: LoadedIndex, *zones: Zone) -> list[IndexPart]:
     """Return the index lines in these zones, without blank lines and our pointer."""
-    return [line for line in load.lines_in(*zones) if not re.match(OUR_LINE, line.text)]
+    lines = [line._replace(text=without_our_lines(line.text)) for line in load.lines_in(*zones)]
+    return [line for line in lines if line.text.strip()]
 
 
-def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool) -> PlanDetails:
+def text_by_number(lines: Iterable[IndexPart]) -> dict[int, str]:
+    """Map each line's number to its text. The pieces of a line that a dropped comment has split are joined."""
+    texts: dict[int, str] = {}
+    for line in lines:
+        texts[line.line] = texts.get(line.line, "") + line.text
+    return {number: text.rstrip() for number, text in texts.items()}
+
+
+def pushed_out(before: LoadedIndex, after: LoadedIndex, numbered_as: LoadedIndex) -> list[IndexPart]:
+    """Return the user's lines that load in one version of an index and not in another, which differs only in our line.
+
+    They are taken from `numbered_as`, which is either of the two.
+    """
+    start = len(users_lines(after, "loaded"))
+    end = len(users_lines(before, "loaded"))
+    if start >= end:  # this spares going through a long index
+        return []
+    return users_lines(numbered_as, *BODY_ZONES)[start:end]
+
+
+def displaced_lines(index: bytes) -> dict[int, str]:
+    """Return the lines of a project's index that would load but for our line, by their numbers."""
+    if not has_our_line(index) or not is_text(index):
+        return {}
+    as_it_is = load_index(index, "chars", "project")
+    without_ours = load_index(IndexText(index).without_pointer, "chars", "project")
+    return text_by_number(pushed_out(without_ours, as_it_is, numbered_as=as_it_is))
+
+
+def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool, will_apply: bool) -> PlanDetails:
     """Work out what a plan adds, drops, carries over and pushes past the cut. `after` is the index as it will load."""
-    pushed = users_lines(folder.load_by_chars, "loaded")[len(users_lines(after, "loaded")) :]
+    on_disk = folder.load_by_chars  # the index as the person will find it
+    if will_apply:
+        on_disk = after
+    pushed = pushed_out(folder.load_by_chars, after, numbered_as=on_disk)
     leftovers = []
     if undo and plan.new_archive is None:
-        leftovers = [line for line in users_lines(after, *BODY_ZONES) if ARCHIVE in folder.named_in(line.text)]
+        leftovers = [line for line in users_lines(on_disk, *BODY_ZONES) if ARCHIVE in folder.named_in(line.text)]
     pointer = None
     if our_line := re.search(OUR_LINE, decode(plan.new_index or b"")):
         pointer = our_line[0]
@@ -2976,17 +3029,17 @@ def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool) -> 
         pointer=pointer,
         added=[name for name in new_names if name not in old_names],
         dropped=[name for name in old_names if name not in new_names],
-        pushed={line.line: line.text.rstrip() for line in pushed},
+        pushed=text_by_number(pushed),
         carried=len(carried),
         removed=len(removed),
-        leftovers={line.line: line.text.rstrip() for line in leftovers},
+        leftovers=text_by_number(leftovers),
         kept=[line.text for line in kept],
         is_first=is_ours(plan.new_archive) and not is_ours(folder.archive),
         unquoted=[name for name in sorted(folder.unquoted) if spell(folder, name) in new_names],
     )
 
 
-def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
+def preview(folder: Folder, plan: Plan, undo: bool, will_apply: bool) -> Archived:
     """Return what a plan would do, without writing. Refuse a plan whose archive would leave notes buried."""
     new_load = folder.load_of(plan.new_index, folder.unit)
     after = folder.reach_with(new_load, plan.new_archive)
@@ -3008,7 +3061,7 @@ def preview(folder: Folder, plan: Plan, undo: bool) -> Archived:
         beyond_before=folder.reach().beyond,
         after=after,
         changes=outcomes,
-        details=plan_details(folder, plan, load_by_chars, undo),
+        details=plan_details(folder, plan, load_by_chars, undo, will_apply),
         findings=list(blocking_findings(folder)),
         as_loaded=as_loaded,
         imported_by=folder.place.imported_by,
@@ -6299,6 +6352,14 @@ class Report(NamedTuple):
     imported_by: str | None = None  # the importing file, if there is no audit
     unread: Sequence[Problem] = ()  # errors that give away a note's name
     error: str | None = None
+    way_out: str | None = None  # the command that leads on from the error, which ends in words that introduce it
+
+
+class Displaced(NamedTuple):
+    """The lines of an index that would load but for our line."""
+
+    path: str
+    lines: dict[int, str]  # by number
 
 
 class Run(NamedTuple):
@@ -6317,7 +6378,7 @@ class Run(NamedTuple):
     subagents: Sequence[Place] = ()  # the folders of its projects' subagents, which it did not cover either
     possible_pair: Stray | None = None  # if the arguments were two projects, of which the first may have been renamed
     found_nothing_here: bool = False  # it was asked about this project, which has no memory
-    own_folder: str | None = None  # for a hook, the folder that its conversation uses
+    displaced: Displaced | None = None  # for a hook, what our line keeps from loading in its conversation
     searched: Sequence[str] = ()  # under --all, the client's directories,
     profiles: Sequence[str] = ()  # and the others beside them
 
@@ -7588,6 +7649,7 @@ def in_reach_text(notes: int) -> str:
 COLOUR_BY_STATE: dict[State, Colour] = {"confirmed": "green", "failed": "red"}
 PAST_TENSE: dict[Action, str] = {"create": "created", "update": "updated", "remove": "removed"}
 MAX_QUOTE = 500  # characters of an index line that has stopped loading
+CUT_MARK = f" [{ELLIPSIS} only its start; the rest is in {INDEX}]"
 
 
 def quote_of(line: str) -> str:
@@ -7597,7 +7659,7 @@ def quote_of(line: str) -> str:
     """
     if len(line) <= MAX_QUOTE:
         return line
-    return f"{line[:MAX_QUOTE]} [{ELLIPSIS} only its start; the rest is in {INDEX}]"
+    return line[:MAX_QUOTE] + CUT_MARK
 
 
 def has_work(archived: Archived) -> bool:
@@ -7969,7 +8031,8 @@ def run_json(run: Run) -> Json:
 
 
 MOST_STRAYS = 3  # how many strays a hook reports
-MAX_NEWS = 2000  # characters; from 10,000, the client shows a reference to a file instead
+MAX_NEWS = 2000  # characters
+MAX_CONTEXT = 10_000  # UTF-16 units; of a longer text, the client gives the agent a reference to a file instead
 
 
 class HookNews(NamedTuple):
@@ -7984,7 +8047,7 @@ class HookNews(NamedTuple):
     in_short: str = ""  # for the person, if room is short: only its urgent part
 
 
-def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[HookNews]:
+def news_of_repair(options: Options, archived: Archived) -> Iterator[HookNews]:
     """Yield what a hook's `archive` changed: the notes listed, archive lines removed, and index lines pushed out."""
     if was_changed(archived) and archived.listed:
         fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
@@ -7997,11 +8060,7 @@ def news_of_repair(options: Options, run: Run, archived: Archived) -> Iterator[H
         lines = ", ".join(f'"{quote_of(line)}"' for line in archived.details.pushed.values())
         fate = pushed_out_wording(archived, is_done=True)
         fact = f"To make room in {INDEX} for the link to the archive, this {fate}: {lines}."
-        for_agent = ""
-        # Another project's rule would mislead the agent.
-        if run.own_folder and same_file(archived.path, run.own_folder):
-            for_agent = fact
-        yield HookNews(fact, for_agent, is_urgent=True)
+        yield HookNews(fact, is_urgent=True)
 
 
 def is_left_buried(report: Report) -> bool:
@@ -8039,10 +8098,12 @@ def news_of_folder(options: Options, run: Run, report: Report, with_buried: list
     """
     facts: list[HookNews] = []
     if report.archived:
-        facts += news_of_repair(options, run, report.archived)
-    if report.error:
+        facts += news_of_repair(options, report.archived)
+    if report.error and not report.way_out:
         facts.append(HookNews(f"{report.error}."))
     facts += news_of_state(report)
+    if report.way_out:  # any other command would only repeat it, or be refused in the same way
+        return [join_news(report, [*facts, HookNews(f"{report.error} {report.way_out}")])]
     if not facts:
         return []
 
@@ -8085,7 +8146,7 @@ def news_of_strays(options: Options, run: Run) -> Iterator[HookNews]:
 def all_news(options: Options, run: Run) -> list[HookNews]:
     """Return all that a hook has to report, the urgent items first."""
     news: list[HookNews] = []
-    with_buried = [report.path for report in run.reports if is_left_buried(report)]
+    with_buried = [report.path for report in run.reports if is_left_buried(report) and not report.way_out]
     for report in run.reports:
         news += news_of_folder(options, run, report, with_buried)
     news += news_of_strays(options, run)
@@ -8123,14 +8184,47 @@ def message_for_person(news: Sequence[HookNews]) -> str:
     return fit_to_hook_limit(lines, rest)
 
 
+def displaced_text(options: Options, displaced: Displaced) -> str:
+    """Return the text that hands the agent the index lines which our line keeps from loading.
+
+    They are whole, unless even MAX_CONTEXT cannot hold them. Under --show 0, it only says where they are.
+    """
+    fact = f"In {escape_unprintable(displaced.path)}, the link to the archive takes the room of"
+    if not options.show:
+        return f"{fact} line {', '.join(map(str, displaced.lines))}. Read that now, as part of the index."
+    lines = [f"{fact} this text, which holds like the rest of the index:"]
+    for line in displaced.lines.values():  # tabs, wide spaces and joiners stay, as they would if the line loaded
+        lines.append(re.sub(rf"(?!\t){CONTROL}", lambda control: escape_unprintable(control[0]), line))
+    text = "\n".join(lines)
+    if size_of(text, "chars", "utf-8") <= MAX_CONTEXT:
+        return text
+    room = MAX_CONTEXT - len(CUT_MARK)
+    return text.encode("utf-16-le")[: 2 * room].decode("utf-16-le", "ignore") + CUT_MARK
+
+
+def context_for_agent(options: Options, news: Sequence[HookNews], displaced: Displaced | None) -> str:
+    """Return a hook's `additionalContext`: the agent's news, and then the displaced lines.
+
+    If the client would not take both, the news is left out.
+    """
+    lines = [escape_unprintable(item.for_agent) for item in news if item.for_agent]
+    told = fit_to_hook_limit(lines, "... and {:,} more.")
+    if displaced is None:
+        return told
+    handed_over = displaced_text(options, displaced)
+    both = f"{told}\n{handed_over}".lstrip()
+    if size_of(both, "chars", "utf-8") <= MAX_CONTEXT:
+        return both
+    return handed_over
+
+
 def hook_json(options: Options, run: Run) -> Json:
     """Return the JSON object that a hook prints, which is empty if there is nothing to say."""
     news = all_news(options, run)
     whole: Json = {}
     if news:
         whole["systemMessage"] = message_for_person(news)
-    if for_agent := [escape_unprintable(item.for_agent) for item in news if item.for_agent]:
-        context = fit_to_hook_limit(for_agent, "... and {:,} more.")
+    if context := context_for_agent(options, news, run.displaced):
         whole["hookSpecificOutput"] = {"hookEventName": "SessionStart", "additionalContext": context}
     return whole
 
@@ -8334,7 +8428,11 @@ def check_report(place: Place, options: Options) -> Report:
 
 def archive_report(place: Place, options: Options) -> Report:
     """Run `archive` on one folder."""
-    archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
+    try:
+        archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
+    except HookRefusal as refusal:
+        command = command_on(options, "check", place.path)
+        return Report(place.path, error=f"{refusal}. To see what to do:", way_out=command)
     return Report(place.path, archived=archived, findings=archived.findings, imported_by=place.imported_by)
 
 
@@ -8366,7 +8464,7 @@ def repair_report(place: Place, options: Options) -> Report:
     state = run_job(state_report, place, options)
     if NOT_TEXT in state.findings:  # the refusal would only say the same again
         return state
-    return state._replace(archived=repair.archived, error=repair.error or state.error)
+    return state._replace(archived=repair.archived, error=repair.error or state.error, way_out=repair.way_out)
 
 
 def report_on_each(job: Callable[[Place, Options], Report], places: Sequence[Place], options: Options) -> list[Report]:
@@ -8620,30 +8718,48 @@ def find_baseline_diffs(
     return list(compare_with_baseline(baseline, now))
 
 
-def gather_for_hook(options: Options) -> Run:
-    """Do a hook's job, and return the run.
+def place_for_hook(finder: Finder, place: Place) -> Place:
+    """Return a place as a hook treats it: as one that nobody picked, even if it is an argument.
 
-    The run is about the conversation's project, under --all too. Its folders count as ones that nobody picked, even
-    if they are arguments.
+    A hook can hand a displaced line to its conversation, but not to a subagent. So there it displaces none.
     """
+    uses = uses_of(finder, os.path.join(place.path, INDEX), place.project)
+    is_subagents = place.subagent is not None or any(use.by_subagent and not use.obstacle for use in uses)
+    return place._replace(discovered=True, needs_index=False, may_push_out=not is_subagents)
+
+
+def find_displaced(finder: Finder) -> Displaced | None:
+    """Return what our line keeps from loading in the conversation that is starting, or None if it keeps nothing.
+
+    No other index counts, as another project's rule would mislead the agent.
+    """
+    if finder.start_directory is None:
+        return None
+    use = finder.used_from(finder.start_directory)
+    index = os.path.join(use.path, INDEX)
+    with suppress(*FAILURES):  # the folder's own report names the failure
+        if not use.obstacle and (lines := displaced_lines(read_file(index) or b"")):
+            return Displaced(index, lines)
+    return None
+
+
+def gather_for_hook(options: Options) -> Run:
+    """Do a hook's job, and return the run, which is about the conversation's project, under --all too."""
     finder = Finder(hook_directory())
     scope = scope_of(finder, options, includes_here=not options.folders)
-    places = [place._replace(discovered=True, needs_index=False) for place in scope.places]
+    places = [place_for_hook(finder, place) for place in scope.places]
     arguments = find_arguments(finder, scope, places)
     job = state_report
     if options.command == "archive":
         job = repair_report
     reports = report_on_each(job, places, options)
-    own_folder = None
-    if finder.start_directory and not finder.used_from(finder.start_directory).obstacle:
-        own_folder = finder.used_from(finder.start_directory).path
     return Run(
         reports=scope.failures + reports,
         arguments=arguments,
         row_names={},
         warnings=find_warnings(finder, scope, options),
         strays=find_strays(finder, scope, strays_for_hook),
-        own_folder=own_folder,
+        displaced=find_displaced(finder),
     )
 
 

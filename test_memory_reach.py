@@ -1484,6 +1484,17 @@ class PointerLine(Case):
         self.assertEqual(self.apply(folder)["listed"], 2)
         self.assertEqual(self.steps(folder)["n200.md"], 2)
 
+    def test_a_line_is_numbered_as_the_file_stands_when_that_is_read(self):
+        folder = self.folder({INDEX: filler(199) + f"- a rule\n- see {ARCHIVE}\n", "lost.md": ""})
+        for flags, fact, text in [
+            ([], "would not load", "- a rule"),
+            (["--apply"], "no longer loads", "- a rule"),
+            (["--undo"], "still leads", f"- see {ARCHIVE}"),
+            (["--undo", "--apply"], "still leads", f"- see {ARCHIVE}"),
+        ]:
+            number = re.search(rf"MEMORY.md:(\d+) {fact}", self.cli("archive", folder, *flags).out)[1]
+            self.assertEqual(text_of(folder / INDEX).split("\n")[int(number) - 1], text)
+
     def test_a_line_that_it_pushes_out_is_shown_after_a_failure_only_if_the_index_was_written(self):
         for step, is_shown in ("_read_back", True), ("_write", False):
             for others in [], [self.folder(HEALTHY)]:
@@ -5774,10 +5785,13 @@ class SeveralFolders(ScreenCase):
 
     def test_archive_gives_a_row_to_each_that_changes_and_the_same_total(self):
         self.many_projects()
-        for flags, row in ([], "planned  100 buried, then 0"), (["--apply"], "confirmed  100 buried, now 0"):
+        for flags, row, line in [
+            ([], "planned  100 buried, then 0", 200),
+            (["--apply"], "confirmed  100 buried, now 0", 201),
+        ]:
             shown = self.on_terminal("archive", "--all", *flags)
             self.assert_fits(shown.splitlines(), 40)
-            self.assertRegex(shown, f"p37 +{row}, archive lists 101\n    MEMORY.md:200 .*to make room: - n200.md\n")
+            self.assertRegex(shown, f"p37 +{row}, archive lists 101\n    MEMORY.md:{line} .*to make room: - n200.md\n")
             self.assertRegex(
                 " ".join(shown.split()), "27 of 40 folders .*: 571 buried notes before, 0 .*101 index lines"
             )
@@ -6122,21 +6136,80 @@ class Hooks(Case):
         files = {INDEX: filler(199) + last_line, "friday.md": "", "lost.md": ""}
         return write(self.memory_of(write(project, {})), files)
 
-    def test_the_person_and_the_agent_are_shown_each_line_that_the_pointer_pushes_out(self):
+    def context(self, *args):
+        return self.hook(*args)["hookSpecificOutput"]["additionalContext"]
+
+    def handed_over(self, *args):
+        """The index lines that a hook gives the agent."""
+        return self.context(*args).partition("holds like the rest of the index:\n")[2]
+
+    def test_the_person_is_shown_once_each_line_that_the_pointer_pushes_out(self):
         for last_line in "- never migrate on prod", "- [Fridays](friday.md): never ship on Fridays":
             self.fill(self.root, last_line)
-            told = self.hook("archive", "--apply")
-            for text in told["systemMessage"], told["hookSpecificOutput"]["additionalContext"]:
-                self.assertIn(f'this no longer loads: "{last_line}".', text)
-            self.assertNotIn(last_line, json.dumps(self.hook("archive", "--apply")))
+            self.assertIn(f'this no longer loads: "{last_line}".', self.hook("archive", "--apply")["systemMessage"])
+            self.assertNotIn(last_line, self.hook("archive", "--apply")["systemMessage"])
 
-    def test_a_line_that_is_quoted_only_in_part_is_marked(self):
+    def test_the_agent_gets_at_every_start_each_line_that_would_load_but_for_ours(self):
+        nearly_full = "# " + "x" * (25_000 - len(f"{POINTER}\n# \n- kept")) + "\n"
+        for index, lines in [
+            (filler(199) + "- a rule", "- a rule"),
+            (filler(199) + "- a rule\n- lost before\n", "- a rule"),
+            ((filler(199) + "- a rule\n").replace("\n", "\r\n"), "- a rule"),
+            (filler(199) + "- " + "語" * 8817, "- " + "語" * 8817),
+            (filler(199) + "  -\tone\u3000\u200d \x1b[2J", "  -\tone\u3000\u200d \\x1b[2J"),
+            (filler(199) + "<!-- a --> never <!-- b -->ship", " never ship"),
+            (nearly_full + "- kept\n- one\n\n  - two\n", "- one\n  - two"),
+            (nearly_full.replace("x", "語") + "- kept\n- one\n", "- one"),
+            (filler(199) + "\n- lost before\n", ""),
+            (f"# T\n{POINTER}- joined\n" + filler(198) + "- lost before\n", ""),
+        ]:
+            write(self.memory_of(self.root), {INDEX: index, "lost.md": ""})
+            for args in ["archive", "--apply"], ["archive", "--apply"], ["archive"], ["check"], ["check", "--all"]:
+                with self.subTest(index[-30:], args=args):
+                    self.assertEqual(self.handed_over(*args), lines)
+
+    def test_that_is_worked_out_from_the_index_as_it_is_now(self):
+        memory = self.fill(self.root, "- a rule")
+        self.assertEqual(self.handed_over("check"), "")
+        self.apply(memory)
+        write(memory, {INDEX: POINTER + "\n" + filler(199) + "- a newer rule\n"})
+        with unreadable("lost.md"):
+            self.assertEqual(self.handed_over("archive", "--apply"), "- a newer rule")
+        self.settings(self.root, autoMemoryEnabled=False)
+        self.assertEqual(list(self.hook("check")), ["systemMessage"])
+
+    def test_only_the_clients_limit_cuts_such_a_line_and_other_news_gives_way_first(self):
+        for number in range(30):
+            write(self.memory_of(self.home / f"gone{number}"), {INDEX: filler(205)})
+        for line, is_whole in ("- " + "x" * 9500, True), ("- " + "x" * 12_000, False), ("- " + "😀" * 6000, False):
+            self.fill(self.root, line)
+            context = self.context("archive", "--apply", "--all")
+            self.assertIn(len(context.encode("utf-16-le")) // 2, range(9500, 10_001))
+            self.assertEqual((line in context, "only its start" in context), (is_whole, not is_whole))
+
+    def test_a_line_that_the_person_is_shown_only_in_part_is_marked(self):
         for length, is_marked in (500, False), (501, True):
             self.fill(self.root, "- Deploy on Fridays".ljust(length - len(" NEVER"), "x") + " NEVER")
-            preview = self.cli("archive", self.root).out
-            told = self.hook("archive", "--apply")
-            for text in preview, told["systemMessage"], told["hookSpecificOutput"]["additionalContext"]:
+            for text in self.cli("archive", self.root).out, self.hook("archive", "--apply")["systemMessage"]:
                 self.assertEqual(("only its start" in text, "NEVER" in text), (is_marked, not is_marked))
+
+    def test_no_line_is_pushed_out_of_a_subagents_index(self):
+        for top in self.config, self.root / ".claude":
+            folder = write(top / "agent-memory/helper", {INDEX: filler(200), "lost.md": ""})
+            before = contents(folder)
+            for args in ["--all"], [folder]:
+                told = self.hook("archive", "--apply", *args)["systemMessage"]
+                self.assertRegex(told, r"\A.*would push a line out .* subagent .*nothing was written.*\Z")
+                self.assertEqual(contents(folder), before)
+            checked = subprocess.run(told.rpartition("what to do: ")[2], shell=True, capture_output=True)
+            self.assertIn(b"paste this", checked.stdout)
+            write(folder, {INDEX: filler(199)})
+            self.assertIn("0 now", self.hook("archive", "--apply", "--all")["systemMessage"])
+
+    def test_but_a_person_may_and_the_hook_then_keeps_that_archive_up(self):
+        folder = write(self.config / "agent-memory/helper", {INDEX: filler(200), "lost.md": ""})
+        self.apply("--all")
+        self.assertIn("lists 2 notes", self.hook("archive", "--apply", write(folder, {"new.md": ""}))["systemMessage"])
 
     def test_another_projects_agent_is_not_shown_it(self):
         for args in ["--all"], [self.root, self.home / "other"]:
@@ -6147,9 +6220,10 @@ class Hooks(Case):
             self.assertIn("our rule", told["hookSpecificOutput"]["additionalContext"])
             self.assertNotIn("their rule", told["hookSpecificOutput"]["additionalContext"])
 
-    def test_nobody_is_shown_it_under_show_0(self):
+    def test_under_show_0_the_agent_is_only_told_where_to_read_it(self):
         self.fill(self.root, "- a secret rule")
         told = json.dumps(self.hook("archive", "--apply", "--show", 0))
+        self.assertIn("line 201. Read that now", told)
         self.assertIn("1 line of MEMORY.md does not load", told)
         self.assertNotIn("secret", told)
 
@@ -6418,7 +6492,7 @@ class Library(Case):
             "Finding": "code file line message private fact spots advice",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
-            "Place": "path project findings discovered imported_by loader subagent needs_index",
+            "Place": "path project findings discovered imported_by loader subagent needs_index may_push_out",
             "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first unquoted",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
@@ -6929,6 +7003,17 @@ class RealClient(RandomHomeCase):
             write(self.memory_of(self.project), ONE_BURIED)
             write(self.config, {"settings.json": settings})
             self.assertIn(POINTER, self.prompt(self.project))
+
+    def test_the_last_rule_of_a_full_index_is_in_every_conversation(self):
+        shutil.copy(TOOL, self.home)
+        write(self.config, {"settings.json": HOOK_SETTINGS})
+        project, worktree = self.real_repository()
+        for length in 0, 3863, 9500:
+            rule = "- NEVER run migrations".ljust(length, "x") + " against production"
+            write(self.memory_of(project), {INDEX: filler(199) + rule, "lost.md": ""})
+            for start in project, project, project, project / "src", worktree:
+                prompt = self.prompt(start)
+                self.assertEqual((prompt.count(POINTER), prompt.count(rule)), (1, 1))
 
     def test_the_hook_stays_with_the_project_after_a_cd_and_a_compaction(self):
         nested = write(self.project / "nested", {})
