@@ -565,8 +565,8 @@ def choose_plan(folder: Folder, undo: bool) -> Plan:
     is_needless = (is_unasked and not folder.reach().beyond) or (undo and not has_anything_to_undo(folder))
     if folder.index is None or is_needless:
         return Plan(folder.index, folder.archive)
-    if not undo and not is_text(folder.index):
-        raise ReachError(f"{NOT_TEXT.fact}, so nothing was written; unlock it first, or save it as UTF-8")
+    if not undo and folder.may_be_no_index:
+        raise ReachError(f"{NOT_AN_INDEX.fact}, so nothing was written; {WAY_TO_AN_INDEX}")
     if line := merge_conflict_line(folder.index):
         raise ReachError(f"{INDEX} has a merge conflict at line {line}, so nothing was written; resolve it first")
     if not undo:
@@ -1507,6 +1507,7 @@ def group_by(key: Callable[[T], str], items: Iterable[T]) -> dict[str, list[T]]:
 
 # A FIFO must not block the open, and Windows must not translate line ends.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+GARBLED = "[\0\udc80-\udcff]"  # a NUL, or a byte that is not UTF-8, as "surrogateescape" keeps it
 ANY_PROJECTS_FOLDER = r"(?:^|[/\\])projects[/\\][-\w]+[/\\]memory$"
 CONFLICT_COPY = re.compile(r"""(?x)
       (?i: \.sync-conflict- | \( [^()/]* conflicted[ ]copy ) [^/]* $    # a (Mac's conflicted copy).md
@@ -1546,7 +1547,7 @@ def read_file(path: str) -> bytes | None:
 def first_garbled_line(data: bytes) -> int | None:
     """Return the number of the first line that is not UTF-8 text, if any. A NUL counts, as the sign of UTF-16."""
     text = data.decode("utf-8", "surrogateescape")
-    if garbled := re.search("[\0\udc80-\udcff]", text):
+    if garbled := re.search(GARBLED, text):
         return text.count("\n", 0, garbled.start()) + 1
     return None
 
@@ -1798,6 +1799,11 @@ class Folder:
     def load_by_chars(self) -> LoadedIndex:
         """The index as the client really loads it, counted in characters whatever this run's unit."""
         return client_load(self, self.index, self.load)
+
+    @cached_property
+    def may_be_no_index(self) -> bool:
+        """Whether MEMORY.md may be something else, such as ciphertext, that our line or an edit would break."""
+        return not is_plainly_an_index(self.index or b"", self.named_in)
 
     @cached_property
     def unquoted(self) -> set[str]:
@@ -2856,6 +2862,34 @@ ABOVE_TITLE = rf"[ \t\r]*\n|{COMMENT_LINES}"  # a blank line or a comment
 TITLE = r"(?:# .*|\w.*\n=+[ \t\r]*)(?:\n|\Z)"  # a title, with `#` or underlined
 INDENTED_LINE = rf"[ \t]+{COMMENT_LINES}|[ \t].*\n?|\r?\n"  # an indented comment counts whole; or a blank line
 LINE_WITHOUT_BULLET = r"(?![-*+] ).+\n?|\n"
+SIGN_OF_MARKDOWN = r"""(?mx)
+      ^ [ \t>]* (?: \#{1,6} | [-*+] | \d{1,9}[.)] ) [ \t]    # a heading or a list item,
+    | \S [ \t]* \n (?: ==+ | --+ ) [ \t]* $                  # or an underlined heading
+"""
+
+
+def is_text(data: bytes | None) -> bool:
+    """Tell whether a file is text. A NUL in its first line says no, as in a file that git-crypt has locked.
+
+    Our own line does not count, since versions before 0.8.0 put it above such bytes.
+    """
+    first_line, _, _ = without_our_lines(decode(data or b"")).partition("\n")
+    return "\0" not in first_line
+
+
+def is_plainly_an_index(data: bytes, named_in: Callable[[str], set[str]]) -> bool:
+    """Tell whether a file is plainly an index: it is empty, or has a heading, a list item, a link or a note's name.
+
+    Our line would break ciphertext, or the placeholder that a tool such as git-lfs leaves for a file. Their formats
+    are many, so we recognise an index instead. `named_in` returns the notes that a text names.
+    """
+    if has_our_line(data) and is_text(data):  # the harm, if any, is done, and only an undo ends it
+        return True
+    text = without_our_lines(exact_text(data))
+    readable = re.split(GARBLED, text, maxsplit=1)[0]  # random bytes, if there are enough, hold any sign
+    if re.search(SIGN_OF_MARKDOWN, readable) or re.search(INDEX_LINK, readable) or named_in(readable):
+        return True
+    return not any(piece.strip(BLANKS) for zone, piece in split_dropped(text) if zone == "loaded")
 
 
 def has_our_line(index: bytes | None) -> bool:
@@ -3150,11 +3184,14 @@ MISSING_ARCHIVE = new_finding(
     "Run `archive --apply` on this folder.",
     file=ARCHIVE,
 )
-NOT_TEXT = new_finding(
+WAY_TO_AN_INDEX = 'unlock or fetch it; if it is neither, give it a title such as "# Memory", and save it as UTF-8'
+NOT_AN_INDEX = new_finding(
     "encoding",
-    f"{INDEX} is not text, and may be encrypted",
-    "If it is encrypted, as by git-crypt, unlock it and do not edit it. Should it start with a line about the "
-    "archive, `archive --undo --apply` takes that out first. If it is UTF-16, save it as UTF-8.",
+    f"{INDEX} does not look like an index, and may be encrypted or a placeholder",
+    "If it is encrypted, unlock it. If it stands in for another file, as with git-lfs, git-annex or a symlink "
+    "that git wrote as text, fetch that file. Should it start with a line about the archive, `archive --undo "
+    '--apply` takes that out first. Only if it is the index as it stands, give it a title such as "# Memory", and '
+    "save it as UTF-8.",
 )
 
 
@@ -3197,8 +3234,8 @@ def is_stranded(findings: Iterable[Finding]) -> bool:
 
 
 def can_archive_help(findings: Collection[Finding]) -> bool:
-    """Tell whether an archive could bring this folder's notes back: something loads its index, and that is text."""
-    return not is_stranded(findings) and NOT_TEXT not in findings
+    """Tell whether an archive could bring this folder's notes back: something loads its index, which is one."""
+    return not is_stranded(findings) and NOT_AN_INDEX not in findings
 
 
 # ======================================================================================
@@ -3421,21 +3458,9 @@ def merge_conflict_line(index: bytes) -> int | None:
     return None
 
 
-def is_text(data: bytes | None) -> bool:
-    """Tell whether a file is text. A NUL in its first line says no, as in a file that git-crypt has locked.
-
-    Our own line does not count, since versions before 0.8.0 put it above such bytes.
-    """
-    text = decode(data or b"")
-    if "\0" not in text:  # as in nearly every index, and far quicker than the search for our line
-        return True
-    first_line, _, _ = without_our_lines(text).partition("\n")
-    return "\0" not in first_line
-
-
 def all_findings(folder: Folder) -> Iterator[Finding]:
     yield from blocking_findings(folder)
-    if not is_text(folder.index):  # any other finding would be about ciphertext, and its advice would destroy that
+    if folder.may_be_no_index:  # any other finding may be about ciphertext, which its advice would destroy
         return
     yield from encoding_findings(folder)
     yield from cut_findings(folder)
@@ -3468,8 +3493,8 @@ def blocking_findings(folder: Folder) -> Iterator[Finding]:
     yield from folder.place.findings
     if folder.index is None and folder.notes:
         yield Obstacle(f"there is no {INDEX}", missing_index_advice(folder.place.path)).as_finding()
-    if not is_text(folder.index):
-        yield NOT_TEXT
+    if folder.may_be_no_index:
+        yield NOT_AN_INDEX
     elif line := merge_conflict_line(folder.index or b""):
         advice = "Keep the lines that you want, and delete the markers."
         yield new_finding("merge-conflict", f"{INDEX} holds git's conflict markers", advice, Spot(line, "the first"))
@@ -5477,8 +5502,9 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         used_by = uses[0].project or "every project"
     missing = list(missing_files(finder, stray.path, stray.destination))
     differing = list(differing_files(finder, stray.path, stray.destination))
-    if INDEX in differing and not (is_text(old.index) and is_text(read_file(os.path.join(stray.destination, INDEX)))):
-        raise ReachError(f"one folder's {NOT_TEXT.fact}, so the two cannot be merged; unlock it first")
+    untrusted = untrusted_links_on_the_way(finder, stray, missing, differing)
+    if INDEX in differing and not untrusted:  # the advice for an untrusted link comes first
+        require_mergeable_indexes(old, Folder(Place(stray.destination), "bytes"))
     samples = []
     if missing or differing:  # only then are samples shown, and they may take a second read of every note
         samples = samples_of(old)
@@ -5497,10 +5523,19 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         missing=missing,
         missing_notes=[name for name in missing if name in old.notes],
         differing=differing,
-        untrusted=untrusted_links_on_the_way(finder, stray, missing, differing),
+        untrusted=untrusted,
         may_fall_short=holds_any(stray.destination, *top_names),
         retirement=retirement,
     )
+
+
+def require_mergeable_indexes(*folders: Folder) -> None:
+    """Refuse to have these folders' indexes merged if one of them may be no index."""
+    for folder in folders:
+        if folder.may_be_no_index:
+            raise ReachError(
+                f"in {folder.place.path}, {NOT_AN_INDEX.fact}, so the two folders cannot be merged; {WAY_TO_AN_INDEX}"
+            )
 
 
 def configured_folder_has_notes(finder: Finder, stray: Stray) -> bool:
@@ -6983,7 +7018,7 @@ def finding_groups(findings: Iterable[Finding]) -> Iterable[list[Finding]]:
 def heading_of(group: Sequence[Finding]) -> str:
     """Return the heading for a group of findings: its code and its fact. A heading never names a note."""
     first = group[0]
-    if first != NOT_TEXT and (wording := WORDING_BY_CODE.get(first.code)):
+    if first != NOT_AN_INDEX and (wording := WORDING_BY_CODE.get(first.code)):
         return f"{first.code}: {counted(len(group), wording.one, wording.many)}"
     return f"{first.code}: {first.fact}"
 
@@ -7122,9 +7157,9 @@ def severity(audit: Audit) -> tuple[int, int]:
 
 def troubles_of(audit: Audit) -> Iterator[Phrase]:
     """Yield a short phrase for each kind of trouble in a folder, for its row."""
-    codes = Counter(finding.code for finding in audit.findings if finding != NOT_TEXT)
-    if NOT_TEXT in audit.findings:
-        yield Phrase("index may be encrypted", "red")
+    codes = Counter(finding.code for finding in audit.findings if finding != NOT_AN_INDEX)
+    if NOT_AN_INDEX in audit.findings:
+        yield Phrase("index may be encrypted or a placeholder", "red")
     if codes["stranded"]:
         yield Phrase("never loaded", "red")
     if codes["no-project"]:
@@ -7426,7 +7461,7 @@ MOST_STRANDED = 3  # stranded folders for which a run on several gives a command
 
 def needs_an_edit(audit: Audit) -> bool:
     """Tell whether a folder that loads has a finding that only an edit of its index ends."""
-    return loads_here(audit) and any(finding.file == INDEX and finding != NOT_TEXT for finding in audit.findings)
+    return loads_here(audit) and any(finding.file == INDEX and finding != NOT_AN_INDEX for finding in audit.findings)
 
 
 def needs_more_than_archive(audit: Audit) -> bool:
@@ -7454,7 +7489,8 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
     offer_archive(out, options, run)
     if run.retirement:
         out.step(*retire_step(out, run.retirement, "Only if its project is gone for good, retire it:"))
-    if needs_an_edit(audit):
+    is_told_to_edit_a_link = audit.untrusted_target and NOT_AN_INDEX in audit.findings
+    if needs_an_edit(audit) or is_told_to_edit_a_link:
         offer_edit(out, options, audit, run.arguments[audit.path])
 
 
@@ -8088,7 +8124,10 @@ def news_of_state(report: Report) -> Iterator[HookNews]:
             fact += f", {reach.lines_naming_no_note:,} with no link to a note"
         yield HookNews(f"{fact}.", f"{fact}. Search that file when its loaded part has nothing on a topic.")
     for group in finding_groups(findings_to_tell(report)):
-        yield HookNews(f"{heading_of(group)}.")
+        heading = heading_of(group)
+        if NOT_AN_INDEX in group:
+            heading += f"; {WAY_TO_AN_INDEX}"
+        yield HookNews(f"{heading}.")
 
 
 def news_of_folder(options: Options, run: Run, report: Report, with_buried: list[str]) -> list[HookNews]:
@@ -8447,7 +8486,7 @@ def state_report(place: Place, options: Options) -> Report:
     else:
         findings = list(blocking_findings(folder))
     reach = Reach(0, 0, 0)
-    if folder.index is not None and is_text(folder.index):
+    if folder.index is not None and not folder.may_be_no_index:
         reach = folder.reach()
     return Report(
         place.path, reach=reach, findings=findings, imported_by=place.imported_by, unread=sorted(folder.unread)
@@ -8462,8 +8501,8 @@ def repair_report(place: Place, options: Options) -> Report:
     if options.apply and repair.archived and repair.archived.as_loaded:
         return repair._replace(reach=repair.archived.as_loaded)
     state = run_job(state_report, place, options)
-    if NOT_TEXT in state.findings:  # the refusal would only say the same again
-        return state
+    if repair.error:  # a refusal says that already, or else names a graver doubt about the file
+        state = state._replace(findings=[finding for finding in state.findings if finding != NOT_AN_INDEX])
     return state._replace(archived=repair.archived, error=repair.error or state.error, way_out=repair.way_out)
 
 

@@ -6,7 +6,7 @@ MEMORY_REACH_CLAUDE=BINARY    also check the rules against that Claude Code bina
 The sections, each under a banner, and their classes:
 
     Fixtures     Case, which all build on, Retries, and the texts that users have stored
-    Reading      LoadCut, WideScripts, Pointers, Prefilter, Findings, RealFiles, EncryptedIndexes, Limits
+    Reading      LoadCut, WideScripts, Pointers, Prefilter, Findings, RealFiles, NoIndexes, Limits
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
@@ -874,7 +874,7 @@ class Findings(Case):
             [
                 ({INDEX: "---\na: b\n---\n<!--\n-->\n" + filler(202)}, [("past-cut", INDEX, 206)]),
                 ({INDEX: filler(180)}, [("near-cut", INDEX, None)]),
-                ({INDEX: "x" * 22_500}, [("near-cut", INDEX, None)]),
+                ({INDEX: "- ".ljust(22_500, "x")}, [("near-cut", INDEX, None)]),
                 ({INDEX: filler(179)}, []),
                 ({INDEX: "# T\n<!--\na.md\n-->", "a.md": ""}, [("hidden-entry", INDEX, 3)]),
                 ({INDEX: "<!-- a.md -->\na.md", "a.md": ""}, []),
@@ -1022,8 +1022,8 @@ class Findings(Case):
         wide_and_long = (filler(199) + "<!--\n-->").encode("utf-16")
         self.assert_findings(
             [
-                ({INDEX: b"ok\ncaf\xe9"}, [("encoding", INDEX, 2)]),
-                ({INDEX: "ok".encode("utf-16")}, [("encoding", INDEX, 1)]),
+                ({INDEX: b"# ok\ncaf\xe9"}, [("encoding", INDEX, 2)]),
+                ({INDEX: "# ok".encode("utf-16")}, [("encoding", INDEX, 1)]),
                 ({INDEX: wide_and_long}, [("encoding", INDEX, 1), ("past-cut", INDEX, 201)]),
                 ({INDEX: "", "a.md": "ok\ncafé".encode("cp1252")}, [("encoding", "a.md", 2)]),
                 ({INDEX: "", "a.md": "ok".encode("utf-16-le")}, [("encoding", "a.md", 1)]),
@@ -1043,7 +1043,7 @@ class Findings(Case):
             ({INDEX: filler(204)}, "past-cut", "under 180 lines and 22,500 characters"),
             ({INDEX: "- [t](gone.md)"}, "dead-link", "keep the line's text without the link"),
             ({INDEX: too_wide}, "past-cut", "MEMORY.md:7, the longest line, 1,099 characters"),
-            ({INDEX: "x\n" + " " * 4 * 2**20}, "past-cut", "the file is over 4 MiB"),
+            ({INDEX: "# x\n" + " " * 4 * 2**20}, "past-cut", "the file is over 4 MiB"),
             ({INDEX: filler(190)}, "near-cut", "All of it still loads, with room for 10 lines and 23,291 characters"),
         ]:
             with self.subTest(words):
@@ -1136,47 +1136,78 @@ class RealFiles(Case):
         self.assertEqual(len(re.findall(r"(?m)^- `[^`]+`: \[31m  語$", text_of(folder / ARCHIVE))), len(names))
 
 
-class EncryptedIndexes(Case):
+class NoIndexes(Case):
+    """What is called MEMORY.md may be ciphertext, or stand in for another file."""
+
     LOCKED = b"\0GITCRYPT\0" + b"\xf3\x91 [a](gone.md)\n" * 300
+    BASE64 = "U2FsdGVkX1+a/b+cdefghijklmnopqrstuvwxyz0123456789ABCDEFGHIJKLMNO\n" * 300
+    OTHERS = (
+        LOCKED,
+        BASE64,
+        f"-----BEGIN AGE ENCRYPTED FILE-----\n{BASE64}-----END AGE ENCRYPTED FILE-----\n",
+        b"age-encryption.org/v1\n-> X25519 abc\ndef\n--- ghi\n-\xf3\n# T\n",
+        "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n",
+        "/annex/objects/SHA256E-s31--4d7a.md\n",
+        "../../docs/MEMORY.md",
+        "# T\n".encode("utf-16-le"),
+        "a\0\n".encode("utf-16"),
+        f"{POINTER}\n".encode() + LOCKED,
+        "Prose, and nothing else.\n",
+    )
+    DOUBT = "MEMORY.md does not look like an index, and may be encrypted or a placeholder"
 
     def setUp(self):
         super().setUp()
         self.memory = write(self.memory_of(self.root), {INDEX: self.LOCKED, "a.md": self.LOCKED})
 
-    def test_an_index_whose_first_line_holds_a_nul_is_refused(self):
-        for index in self.LOCKED, "# T\n".encode("utf-16-le"), "a\0\n".encode("utf-16"):
-            write(self.memory, {INDEX: index})
-            for args in [self.memory], [self.memory, "--force"], ["--all"]:
-                self.assert_refused("is not text, and may be encrypted", "archive", *args, "--apply")
+    def test_what_is_not_plainly_an_index_is_refused(self):
+        for index, args in itertools.product(self.OTHERS, [[self.memory], [self.memory, "--force"], ["--all"]]):
+            with self.subTest(index[:30], args=args):
+                write(self.memory, {INDEX: index})
+                self.assert_refused(f"{self.DOUBT}, so nothing was written; unlock or", "archive", *args, "--apply")
+
+    def test_the_title_that_is_advised_ends_the_refusal(self):
+        write(self.memory, {INDEX: "Prose.\n", "a.md": ""})
+        title = re.search(r'such as "(.*?)"', self.cli("archive", self.memory, code=2).err)[1]
+        self.apply(write(self.memory, {INDEX: f"{title}\nProse.\n"}))
+        self.cli("check", self.memory, "--strict", code=0)
 
     def test_force_is_not_suggested_for_an_archive_that_may_be_encrypted(self):
         write(self.memory, {INDEX: "", ARCHIVE: self.LOCKED})
         self.assert_refused("may be encrypted; unlock it or rename it, and run again\n", "archive", self.memory)
 
-    def test_a_bom_or_a_nul_further_down_is_no_reason(self):
-        for index in "# T\n".encode("utf-16"), "# T\n".encode("utf-32"), "# T\n\0\n", "- a\n\0\n":
-            folder = self.folder({INDEX: index, "a.md": ""})
-            self.assertEqual([self.apply(folder)["listed"] for _ in range(2)], [1, 1])
+    def test_any_one_sign_of_an_index_is_enough(self):
+        empty = ["", "\ufeff \r\n", "---\na: b\n---\n", "<!-- c -->\n"]
+        blocks = ["x\n### T", "T\r\n===\r\n", "x\r- y", "  * x", "> + x", "x\n12. y"]
+        links = ["see [x](y)", "see [[x]]", "see a.md", f"{POINTER}\nProse."]
+        odd_bytes = ["# T\n".encode("utf-16"), "# T\n".encode("utf-32"), "- a\n\0\n", "# Über".encode("cp1252")]
+        for index in empty + blocks + links + odd_bytes:
+            with self.subTest(index):
+                folder = self.folder({INDEX: index, "a.md": "", "lost.md": ""})
+                self.assertEqual([self.apply(folder)["beyond_after"] for _ in range(2)], [0, 0])
 
     def test_check_and_the_hook_say_so_and_offer_no_archive_and_no_request(self):
-        before = contents(self.memory)
-        self.assertEqual(self.findings(self.memory), [("encoding", INDEX, None)])
-        told = [self.cli("check", self.memory).out, self.cli("check", "--all").out]
-        for args in ["check"], ["check", "--strict"], ["archive", "--apply"]:
-            (message,) = self.hook(*args).values()
-            told.append(message)
-        for text in told:
-            self.assertEqual(text.count("MEMORY.md is not text, and may be encrypted"), 1)
-            self.assertNotRegex(text, "preview|paste|not load")
-        self.assertIn("index may be encrypted", self.cli("check", self.memory, self.folder(HEALTHY)).out)
-        self.assertIn("cannot be merged", self.cli("check", self.folder(HEALTHY), self.root, code=2).err)
-        self.assertEqual(contents(self.memory), before)
+        for index in self.OTHERS:
+            before = contents(write(self.memory, {INDEX: index}))
+            self.assertEqual(self.findings(self.memory), [("encoding", INDEX, None)])
+            told = [self.cli("check", self.memory).out, self.cli("check", "--all").out]
+            for args in ["check"], ["check", "--strict"], ["archive", "--apply"]:
+                (message,) = self.hook(*args).values()
+                told.append(message)
+            for text in told:
+                self.assertEqual(text.count(self.DOUBT), 1)
+                self.assertRegex(text, "unlock.*fetch.*give it a title")
+                self.assertNotRegex(text, "preview|paste|not load")
+            self.assertIn("index may be encrypted", self.cli("check", self.memory, self.folder(HEALTHY)).out)
+            self.assertIn("cannot be merged", self.cli("check", self.folder(HEALTHY), self.root, code=2).err)
+            self.assertEqual(contents(self.memory), before)
 
     def test_undo_takes_out_the_line_that_an_earlier_release_put_above_it(self):
-        write(self.memory, {INDEX: f"{POINTER}\n".encode() + self.LOCKED, ARCHIVE: HEADER})
         self.assertIn("archive --undo --apply", self.message("encoding", self.memory))
-        self.apply(self.memory, "--undo")
-        self.assertEqual(users_files(self.memory), {INDEX: self.LOCKED, "a.md": self.LOCKED})
+        for index in self.LOCKED, self.BASE64.encode():
+            write(self.memory, {INDEX: f"{POINTER}\n".encode() + index, ARCHIVE: HEADER})
+            self.apply(self.memory, "--undo")
+            self.assertEqual(users_files(self.memory), {INDEX: index, "a.md": self.LOCKED})
 
 
 class Limits(Case):
@@ -1509,10 +1540,10 @@ class PointerLine(Case):
 
     def test_an_index_that_cannot_take_a_pointer_is_refused(self):
         for index, reason in [
-            (b"x" * 4 * 2**20, "over 4 MiB"),
-            (b"\xff\xfex", "damaged UTF-16"),
+            (b"- ".ljust(4 * 2**20, b"x"), "over 4 MiB"),
+            ("# T".encode("utf-16") + b"x", "damaged UTF-16"),
             ("# T\n" + CONFLICT, "merge conflict at line 2"),
-            ("  x\n\n" * 200 + "  <!-- c -->", "no safe place"),
+            ("  [x](y)\n\n" * 200 + "  <!-- c -->", "no safe place"),
         ]:
             with self.subTest(reason):
                 self.assert_refused(reason, "archive", self.folder({INDEX: index, "a.md": ""}), "--apply", "--force")
@@ -1921,9 +1952,9 @@ class ApplyAndUndo(Case):
     def test_the_first_backup_and_the_newest_ten_are_kept(self):
         folder = self.folder(ONE_BURIED)
         for number in range(14):
-            write(folder, {INDEX: f"version {number}"})
+            write(folder, {INDEX: f"# version {number}"})
             self.apply(folder)
-        kept = {f"{INDEX}.{number + 1:06}.bak": b"version %d" % number for number in (0, *range(4, 14))}
+        kept = {f"{INDEX}.{number + 1:06}.bak": b"# version %d" % number for number in (0, *range(4, 14))}
         self.assertEqual(backups_of(folder), kept)
 
     def test_an_undo_with_nothing_to_undo_refuses_no_index(self):
@@ -1949,6 +1980,8 @@ class Properties(Case):
             return rng.choice(["\n", "\r\n"]).join(part.replace("@", rng.choice(notes)) for part in parts)
 
         index = text(rng.choice([0, 3])) + "\n- x" * rng.choice([0, 0, 190]) + text(rng.choice([0, 10, 220]))
+        if index:  # or it may not pass for an index
+            index += "\n- x"
         codec = rng.choice(["utf-8"] * 4 + ["utf-8-sig", "utf-16"])
         return self.folder({INDEX: index.encode(codec), **{name: text(3) for name in notes}})
 
@@ -2096,7 +2129,7 @@ class LinksAndModes(Case):
             self.assertTrue(real.samefile(folder / INDEX))
 
     def test_a_note_that_is_a_link_to_the_index_is_not_described_by_our_line(self):
-        for link, index in itertools.product(LINKS, ["First\n", "# T\n---\ndescription: First\n---\n"]):
+        for link, index in itertools.product(LINKS, ["# First\n", "# T\n---\ndescription: First\n---\n"]):
             folder = self.users_folder({INDEX: index})
             link(folder / INDEX, folder / "README.md")
             for _ in range(2):
@@ -2309,10 +2342,11 @@ class Clones(Case):
 
     def test_no_agent_is_asked_to_edit_a_linked_index(self):
         folder = self.clone(INDEX, "../private.md")
-        write(self.home, {"private.md": filler(300)})
-        told = self.cli("check", folder).out
-        self.assertIn(f"MEMORY.md leads through a symlink to {self.home / 'private.md'}", told)
-        self.assertNotIn("paste", told)
+        for text in filler(300), self.SECRET:
+            write(self.home, {"private.md": text})
+            told = self.cli("check", folder).out
+            self.assertIn(f"MEMORY.md leads through a symlink to {self.home / 'private.md'}", told)
+            self.assertNotIn("paste", told)
 
     def test_nor_to_mend_a_folder_in_which_another_file_links_out(self):
         for name in "a.md", "MEMORY 2.md":
@@ -5667,7 +5701,7 @@ class ArchiveScreens(ScreenCase):
         self.assertIn("(1,011 buried before", self.hook("archive", "--apply")["systemMessage"])
 
     def test_past_cut_gives_one_row_for_a_line(self):
-        told = self.cli("check", self.folder({INDEX: "a\nb\n" + "x" * 25_000})).out
+        told = self.cli("check", self.folder({INDEX: "# a\nb\n" + "x" * 25_000})).out
         (row,) = re.findall("MEMORY.md:3 .*", told)
         self.assertRegex(row, "the first of them; also a line with no link .*; also the longest line, 25,000")
 
