@@ -1622,6 +1622,13 @@ def lies_in(path: str, directory: str) -> bool:
     return path == directory or path.startswith(os.path.join(directory, ""))
 
 
+def lies_below(path: str, directory: str) -> bool:
+    """Tell whether a path's real location is inside a directory, and is not that directory itself."""
+    real_path = real_path_of(path)
+    real_directory = real_path_of(directory)
+    return real_path != real_directory and lies_in(real_path, real_directory)
+
+
 def real_path_of(path: str) -> str:
     """Return a path with its symlinks resolved.
 
@@ -1739,18 +1746,6 @@ def untrusted_links(folder: str, names: Iterable[str]) -> list[str]:
     return links
 
 
-def is_link_to_other_project(place: Place) -> bool:
-    """Tell whether a project's subagent folder is a symlink to another project, whose MEMORY.md may be no index.
-
-    With `.claude/agent-memory -> ../..`, a clone would pass off every project beside it as a subagent's folder.
-    """
-    if not (place.subagent and place.project):
-        return False
-    real_path = real_path_of(place.path)
-    is_led_out = real_path != place.path and not lies_in(real_path, real_path_of(place.project))
-    return is_led_out and has_project_marks(real_path) and not is_users_own(place.path)
-
-
 class Folder:
     """A memory folder as read from disk: its index, its archive, and each note's frontmatter.
 
@@ -1812,8 +1807,8 @@ class Folder:
 
     @cached_property
     def untrusted_target(self) -> str | None:
-        """The file that the index leads to, if an untrusted symlink leads there: the index, or its folder."""
-        if untrusted_links(self.place.path, [INDEX]) or is_link_to_other_project(self.place):
+        """The file that the index leads to, if the index is an untrusted symlink."""
+        if untrusted_links(self.place.path, [INDEX]):
             return real_path_of(self.path(INDEX))
         return None
 
@@ -4652,6 +4647,17 @@ def importer_among(imports: Iterable[Import], index: str) -> str | None:
 # ======================================================================================
 
 
+ANY_SUBAGENT = "*"  # stands for the name of a subagent that has no folder yet
+LINKED_INDEX = Obstacle(
+    f"{INDEX} is a symlink, which Claude Code does not follow for a project's subagent",
+    "If it leads to this subagent's index, put a copy of that file in the link's place.",
+)
+LINK_OUT = (
+    "this symlink does not lead to a folder inside its project, so Claude Code loads no subagent's memory through "
+    "it; if there is such memory behind it, put a copy in the link's place"
+)
+
+
 def holds_any(path: str, *names: str) -> bool:
     """Tell whether a directory holds any of these names. A dangling symlink counts, so that it gets reported."""
     return any(os.path.lexists(os.path.join(path, name)) for name in names)
@@ -4674,6 +4680,24 @@ def holds_memory(path: str) -> bool:
 def has_project_marks(path: str) -> bool:
     """Tell whether a directory has a `.git` or a `.claude`."""
     return holds_any(path, ".git", ".claude")
+
+
+def link_out_of_project(folder: str) -> str | None:
+    """Return the symlink by which `PROJECT/.claude/agent-memory/NAME` leaves PROJECT. None for any other path.
+
+    The client loads no subagent's memory through such a link. It may be the folder, or either directory above it.
+    The home's `.claude` holds the user's own subagents, which may link anywhere.
+    """
+    scope = os.path.dirname(folder)
+    claude_directory = os.path.dirname(scope)
+    project = os.path.dirname(claude_directory)
+    is_subagents = os.path.basename(scope) in AGENT_SCOPES and os.path.basename(claude_directory) == ".claude"
+    if not is_subagents or lies_below(folder, project) or same_file(project, os.path.expanduser("~")):
+        return None
+    for link in claude_directory, scope:
+        if not lies_in(real_path_of(link), real_path_of(project)):
+            return link
+    return folder
 
 
 class MemoryUse(NamedTuple):
@@ -4794,11 +4818,43 @@ class Finder:
             own = own._replace(project=None)
         yield own
         obstacle = why_memory_is_off(self.settings.effective_at(start), subagent=True)
-        owners: dict[str, str | None] = {os.path.join(start, ".claude"): start, self.settings.config: None}
-        for claude_directory, owner in owners.items():
-            for scope in AGENT_SCOPES:
-                for path in self.list_directory(os.path.join(claude_directory, scope)):
-                    yield MemoryUse(path, owner, obstacle, by_subagent=True)
+        for scope in self.scopes_of_project(start):
+            for path in filterfalse(link_out_of_project, self.list_scope(scope)):
+                link_obstacle = None
+                if untrusted_links(path, [INDEX]):
+                    link_obstacle = LINKED_INDEX
+                yield MemoryUse(path, start, link_obstacle or obstacle, by_subagent=True)
+        for name in AGENT_SCOPES:
+            for path in self.list_directory(os.path.join(self.settings.config, name)):
+                yield MemoryUse(path, None, obstacle, by_subagent=True)
+
+    def scopes_of_project(self, start: str) -> list[str]:
+        """Return the directories that exist for the folders of a project's subagents.
+
+        There are none where `.claude` is the client's own directory, as the user's subagents may link anywhere.
+        """
+        parent, name = os.path.split(self.settings.config)
+        if name == ".claude" and self.identity(parent) == self.identity(start):
+            return []
+        scopes = [os.path.join(start, ".claude", scope) for scope in AGENT_SCOPES]
+        return list(filter(os.path.lexists, scopes))
+
+    def list_scope(self, scope: str) -> list[str]:
+        """Return the sorted paths in a project's directory of subagents' folders.
+
+        If that leads out of the project, a failure to list it is no error.
+        """
+        if link_out_of_project(os.path.join(scope, ANY_SUBAGENT)):
+            return sorted(glob(os.path.join(escape(scope), "*")))
+        return self.list_directory(scope)
+
+    def warnings_of_links(self, start: str) -> Iterator[Problem]:
+        """Yield a warning for each symlink that leads out of a project, and may have a subagent's folder behind it."""
+        for scope in self.scopes_of_project(self.real_path(start)):
+            for folder in os.path.join(scope, ANY_SUBAGENT), *self.list_scope(scope):
+                link = link_out_of_project(folder)
+                if link and not os.path.isfile(link):
+                    yield Problem(link, LINK_OUT)
 
     def _projects_holding(self, path: str) -> list[str]:
         """Return the directories around a path that have a `.git` or a `.claude`, the nearest first.
@@ -4935,6 +4991,8 @@ def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
     uses = uses_of(finder, path, start)
     # The index may also be another folder's, through a symlink.
     is_memory = any(not use.obstacle for use in uses_of(finder, index, start))
+    if uses and uses[0].obstacle == LINKED_INDEX:  # whatever loads the link's target does not load this folder
+        is_memory = False
     importer = finder.importer_of(index)
     subagent = subagent_of(finder, path, uses)
 
@@ -4979,12 +5037,14 @@ def uses_of(finder: Finder, path: str, start: str | None = None) -> list[MemoryU
 def subagent_of(finder: Finder, path: str, uses: Sequence[MemoryUse]) -> str | None:
     """Return the name of the subagent whose folder this is, or None.
 
-    The path that it is used under counts, and its real path.
+    The path that it is used under counts, and its real path. A link out of a project makes no subagent's folder.
     """
-    used_as = path
+    spellings = [finder.real_path(path)]
     if uses:
-        used_as = uses[0].path
-    for spelling in used_as, finder.real_path(path):
+        spellings.insert(0, uses[0].path)
+    elif not link_out_of_project(path):
+        spellings.insert(0, path)
+    for spelling in spellings:
         if parent_name(spelling) in AGENT_SCOPES:
             return os.path.basename(spelling)
     return None
@@ -5873,7 +5933,8 @@ def is_parent_of_subagents(finder: Finder, path: str) -> bool:
 
 def resolve_as_subagents_parent(finder: Finder, path: str) -> ResolvedArgument:
     """Refuse an `agent-memory` directory, and point to the folders in it."""
-    folders = list(filter(holds_memory, finder.list_directory(path)))
+    with_notes = filter(holds_memory, finder.list_directory(path))
+    folders = [folder for folder in with_notes if finder.place_of(folder).subagent]
     refusal = "this is no memory folder, but the place for subagents' folders, and none has notes yet"
     if folders:
         refusal = f"this is no memory folder, but holds one for each subagent; give those, such as {folders[0]}"
@@ -7489,8 +7550,8 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
     offer_archive(out, options, run)
     if run.retirement:
         out.step(*retire_step(out, run.retirement, "Only if its project is gone for good, retire it:"))
-    is_told_to_edit_a_link = audit.untrusted_target and NOT_AN_INDEX in audit.findings
-    if needs_an_edit(audit) or is_told_to_edit_a_link:
+    has_advice_on_a_link = audit.untrusted_target and has_code(audit.findings, "encoding", "stranded")
+    if needs_an_edit(audit) or has_advice_on_a_link:
         offer_edit(out, options, audit, run.arguments[audit.path])
 
 
@@ -7501,7 +7562,7 @@ def offer_edit(out: Screen, options: Options, audit: Audit, argument: str) -> No
     if audit.untrusted_target:
         target = out.file_or_note(audit.path, audit.untrusted_target)
         fact = f"{INDEX} leads through a symlink to {target}. That link may have come with a clone."
-        out.prose(f"{fact} Edit that file only if it is meant to be the index.", "yellow")
+        out.prose(f"{fact} Edit or copy that file only if it is meant to be the index.", "yellow")
     elif links:
         symlinks_lead = counted(len(links), "symlink here leads", "symlinks here lead")
         fact = f"{symlinks_lead} out of the folder{out.listed(links)}."
@@ -8636,7 +8697,7 @@ def find_strays(finder: Finder, scope: RunScope, search: Callable[[Finder, str],
 
 
 def find_warnings(finder: Finder, scope: RunScope, options: Options) -> list[Problem]:
-    """Return the warnings about the settings that bear on this run, each once."""
+    """Return the warnings about the settings and the subagents' links that bear on this run, each once."""
     warnings: list[Problem] = []
     projects = scope.projects
     if options.all or not projects:
@@ -8645,6 +8706,8 @@ def find_warnings(finder: Finder, scope: RunScope, options: Options) -> list[Pro
         warnings += finder.warnings_about(project)
     for start in starts_concerned(finder, scope, options):
         warnings += finder.settings.warnings(start)
+        if options.all or not options.hook:  # a hook without --all says nothing of subagents
+            warnings += finder.warnings_of_links(start)
     return list(dict.fromkeys(warnings))
 
 

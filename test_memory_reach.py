@@ -10,8 +10,8 @@ The sections, each under a banner, and their classes:
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
-    Finding      TheCurrentProject, Settings, EveryFolder, Imports, Subagents, DeepTrees, OneAnswer, SourceTrees,
-                 Guesses, Advice, and a seeded property: RandomHomes
+    Finding      TheCurrentProject, Settings, EveryFolder, Imports, LinkedSubagents, Subagents, DeepTrees, OneAnswer,
+                 SourceTrees, Guesses, Advice, and a seeded property: RandomHomes
     Screens      Request, Reports, ArchiveScreens, Commands, SeveralFolders, Why
     Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
     Promises     Trust, which checks the module's docstring against its syntax tree
@@ -2331,7 +2331,8 @@ class Clones(Case):
             self.assert_refused("through a symlink to", "archive", folder, "--apply")
 
     def test_force_lifts_it_for_a_picked_folder_whose_archive_is_then_kept_up_and_undo_needs_none(self):
-        folder = self.clone(INDEX, "docs/page.md")
+        folder = self.clone(INDEX, "docs/page.md").rename(Path.cwd() / "notes")
+        self.settings(Path.cwd(), autoMemoryDirectory=str(folder))
         self.assertIn("which is a link to", self.cli("archive", folder, "--force").out)
         self.apply(folder, "--force")
         self.assertEqual(text_of(Path("docs/page.md")), f"# Ours\n{POINTER}\n")
@@ -2357,19 +2358,6 @@ class Clones(Case):
             told = self.cli("check", folder).out
             self.assertIn(f"1 symlink here leads out of the folder: {name}.", told)
             self.assertNotIn("paste", told)
-
-    def test_a_linked_agent_memory_does_not_pass_off_other_projects_as_subagents_folders(self):
-        shop = write(self.home / "code/shop", {".git/HEAD": "", **ONE_BURIED})
-        own = write(self.home / "code/just-notes", ONE_BURIED)
-        clone = write(self.home / "code/clone", {".git/HEAD": "", ".claude/CLAUDE.md": ""})
-        (clone / ".claude/agent-memory").symlink_to("../..")
-        os.chdir(clone)
-        before = contents(shop)
-        for args in ["--all"], ["--all", "--hook"], [clone / ".claude/agent-memory/shop"]:
-            told = self.process("archive", "--apply", *args)
-            self.assertIn(f"through a symlink to {shop / INDEX}", told.out + told.err)
-            self.assertEqual(contents(shop), before)
-        self.assertTrue((own / ARCHIVE).exists())
 
     def test_no_copy_and_no_merge_goes_through_such_a_link(self):
         shop = write(self.home / "shop", {})
@@ -4227,6 +4215,95 @@ class Imports(FolderCase):
         for before in " ".join(f"@{number}.md" for number in range(1000)), "\n" * 20_000:
             write(self.work, {"CLAUDE.md": before + " @m/MEMORY.md"})
             self.assertIsNone(self.importer(self.memory))
+
+
+# From the project ~/work: a symlink, its target, where the index really is, and whether the subagent x then loads it.
+# RealClient checks these too.
+SUBAGENT_LINKS = [
+    (".claude/agent-memory/x", "notes", "notes", True),
+    (".claude/agent-memory", "notes", "notes/x", True),
+    (".claude/agent-memory", ".", "x", True),
+    (".claude", "notes", "notes/agent-memory/x", True),
+    (".claude/agent-memory/x", "../vault", "../vault", False),
+    (".claude/agent-memory/x", "../work-2", "../work-2", False),
+    (".claude/agent-memory/x", ".", ".", False),
+    (".claude/agent-memory", "..", "../x", False),
+    (".claude", "../vault", "../vault/agent-memory/x", False),
+]
+
+
+def symlink(link, target):
+    write(link.parent, {})
+    link.symlink_to(target)
+    return link
+
+
+@posix_only
+class LinkedSubagents(FolderCase):
+    def layouts(self, is_loaded):
+        """For each of those layouts, with the project as the current directory: the link, and the real folder."""
+        for link, target, real, loads in SUBAGENT_LINKS:
+            if loads == is_loaded:
+                os.chdir(self.root)
+                shutil.rmtree(self.home)
+                project, _ = self.project("work")
+                folder = write((project / real).resolve(), ONE_BURIED)
+                os.chdir(project)
+                yield symlink(project / link, (project / target).resolve()), folder
+
+    def test_a_link_within_the_project_is_followed(self):
+        for _, folder in self.layouts(is_loaded=True):
+            self.assertEqual(self.cli("archive", "--all", "--apply", code=0).err, "")
+            self.assertIn(POINTER, text_of(folder / INDEX))
+
+    def test_a_link_out_of_it_makes_no_memory_folder(self):
+        for _, folder in self.layouts(is_loaded=False):
+            self.assertEqual(list(self.found()), [self.memory_of(Path.cwd())])
+            self.cli("archive", "--all", "--apply", code=0)
+            self.hook("archive", "--all", "--apply", stdin="")
+            self.assertEqual((text_of(folder / INDEX), (folder / ARCHIVE).exists()), (ONE_BURIED[INDEX], False))
+            self.assertIsNone(self.hook("archive", "--apply", stdin=""))
+
+    def test_check_names_that_link_once(self):
+        for link, _ in self.layouts(is_loaded=False):
+            for args in [], ["--all"], [".claude/agent-memory/x/MEMORY.md"]:
+                told = self.cli("check", *args)
+                self.assertEqual(told.err.count(f"warning: {link}: this symlink does not lead to a folder inside"), 1)
+                self.assertNotRegex(told.out, "Nothing is wrong|keeps its own memory")
+
+    def test_a_copy_in_its_place_ends_the_warning(self):
+        project, _ = self.project("work")
+        link = symlink(project / ".claude/agent-memory/x", self.folder(HEALTHY))
+        self.assertIn("none has notes yet", self.cli("check", link.parent).err)
+        link.unlink()
+        write(link, HEALTHY)
+        self.assertIn("2 notes. Nothing is wrong", self.cli("check", "--all").out)
+
+    def test_a_link_that_dangles_is_warned_of_and_is_no_error(self):
+        for name in "agent-memory", "agent-memory-local/x":
+            project, _ = self.project(f"work{next(self.numbers)}")
+            link = symlink(project / ".claude" / name, self.root / "unmounted")
+            self.assertIn(str(link), self.cli("check", "--all", code=0).err)
+
+    def test_a_link_with_no_subagents_folder_behind_it_is_not(self):
+        symlink(self.project("stowed")[0] / ".claude", self.folder({"settings.json": "{}"}))
+        symlink(self.project("work")[0] / ".claude/agent-memory/README.md", self.folder({"page": ""}) / "page")
+        self.assertIn("Nothing is wrong", self.cli("check", "--all").out)
+
+    def test_the_users_own_subagents_may_link_anywhere(self):
+        folder = symlink(self.config / "agent-memory/x", self.folder({"a.md": ""}))
+        symlink(folder / INDEX, self.folder(HEALTHY) / INDEX)
+        self.assertEqual((self.found(), self.cli("check", "--all").err), ({folder: []}, ""))
+
+    def test_a_linked_index_is_stranded_wherever_it_leads(self):
+        project, memory = self.project("work")
+        sibling = write(project / ".claude/agent-memory/sibling", HEALTHY)
+        folder = write(project / ".claude/agent-memory/x", {"a.md": "", ".real": HEALTHY[INDEX]})
+        for target in folder / ".real", sibling / INDEX, memory / INDEX:
+            symlink(folder / INDEX, target)
+            self.assertEqual(self.found(), {memory: [], sibling: [], folder: ["stranded"]})
+            self.assertIn("MEMORY.md is a symlink", self.message("stranded", folder))
+            (folder / INDEX).unlink()
 
 
 class Subagents(FolderCase):
@@ -6867,6 +6944,16 @@ class RealClient(RandomHomeCase):
         write(self.config, {"agents/helper.md": "---\nname: helper\ndescription: helps\nmemory: user\n---\nHelp.\n"})
         indexes = [case[0] for case in HIDING[::8] + CUTS]
         self.assert_same_notes(self.config / "agent-memory/helper", indexes, "--agent", "helper")
+
+    def test_a_subagent_follows_the_links_that_we_say(self):
+        linked_index = (f".claude/agent-memory/x/{INDEX}", f"notes/{INDEX}", "notes", False)
+        for link, target, real, loads in *SUBAGENT_LINKS, linked_index:
+            with self.subTest(link, target=target):
+                shutil.rmtree(self.home)
+                write(self.config, {"agents/x.md": "---\nname: x\ndescription: helps\nmemory: project\n---\nHelp.\n"})
+                project = write(self.home / "work", {f"{real}/{INDEX}": "n1.md"})
+                symlink(project / link, (project / target).resolve())
+                self.assertEqual("n1.md" in self.prompt(project, "--agent", "x"), loads)
 
     def test_an_import_is_spelled_as_we_say(self):
         write(self.project / "m", with_notes(entries(230)))
