@@ -260,6 +260,7 @@ class Place(NamedTuple):
     subagent: str | None = None  # the subagent's name, if this is a subagent's folder
     needs_index: bool = True  # a missing index is an error; if False, it is only a finding
     may_push_out: bool = True  # our line may push another past the cut; a hook forbids that in a subagent's index
+    unconfirmed_setting: str | None = None  # a project's settings file, if only that leads here, out of its project
 
     def __fspath__(self) -> str:
         return self.path
@@ -382,8 +383,12 @@ class ReachError(Exception):
         self.archived = archived  # which file changed and which did not, if writing had begun
 
 
-class HookRefusal(ReachError):
-    """A refusal that only a hook gets, and that an edit of the index ends."""
+class NeedsAPerson(ReachError):
+    """A refusal to write unasked. `command` is the subcommand that a person should run on the folder instead."""
+
+    def __init__(self, message: str, command: Literal["check", "archive"]) -> None:
+        super().__init__(message)
+        self.command = command
 
 
 # ======================================================================================
@@ -559,12 +564,18 @@ class Plan(NamedTuple):
 def choose_plan(folder: Folder, undo: bool) -> Plan:
     """Return the plan for a run: to archive, to undo, or to change nothing. Refuse an index that is unsafe to edit.
 
-    A folder that nobody picked gets its first archive only if it has buried notes.
+    A folder that nobody picked gets its first archive only if it has buried notes, and is sure to be memory.
     """
     is_unasked = folder.place.discovered and not undo and not is_ours(folder.archive)
     is_needless = (is_unasked and not folder.reach().beyond) or (undo and not has_anything_to_undo(folder))
     if folder.index is None or is_needless:
         return Plan(folder.index, folder.archive)
+    if is_unasked and folder.place.unconfirmed_setting:
+        raise NeedsAPerson(
+            f"only {folder.place.unconfirmed_setting} calls this a memory folder, and it is not inside that project, "
+            "so nothing was written; if it is one, run `archive` on it once by hand, starting with this preview",
+            "archive",
+        )
     if not undo and folder.may_be_no_index:
         raise ReachError(f"{NOT_AN_INDEX.fact}, so nothing was written; {WAY_TO_AN_INDEX}")
     if line := merge_conflict_line(folder.index):
@@ -702,9 +713,10 @@ def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
 def require_room_for_pointer(place: Place, details: PlanDetails) -> None:
     """Refuse a plan that pushes an index line past the cut, if the place forbids that."""
     if details.pushed and not place.may_push_out:
-        raise HookRefusal(
+        raise NeedsAPerson(
             f"a link to the archive would push a line out of the part of {INDEX} that a subagent loads, "
-            "so nothing was written; shorten that index"
+            "so nothing was written; to see how to shorten that index, run `check` on this folder",
+            "check",
         )
 
 
@@ -4376,6 +4388,11 @@ def is_users_own(folder: str) -> bool:
     return any(same_file(folder, named) for named in settings.folders_named_in(users_files + settings.managed))
 
 
+def directory_of_settings(file: str) -> str:
+    """Return the directory whose `.claude` holds this settings file."""
+    return os.path.dirname(os.path.dirname(file))
+
+
 def guess_for_outdated_setting(moved: Setting) -> str | None:
     """Guess the folder that a project's `autoMemoryDirectory` meant before the project was renamed or cloned.
 
@@ -4384,7 +4401,7 @@ def guess_for_outdated_setting(moved: Setting) -> str | None:
     """
     if not moved.from_project or not moved.value or holds_any(moved.value, INDEX):
         return None
-    directory = os.path.dirname(os.path.dirname(moved.file))
+    directory = directory_of_settings(moved.file)
     steps = moved.value.split(os.sep)[1:][-MAX_DEPTH:]
     for top in directory, locate_project(directory).checkout:
         for first in range(len(steps)):
@@ -4707,6 +4724,7 @@ class MemoryUse(NamedTuple):
     project: str | None  # None if every project uses this folder
     obstacle: Obstacle | None
     by_subagent: bool = False
+    outside_setting: str | None = None  # the project's settings file that names the folder, if that is not inside it
 
 
 # Each use is filed twice: under the `identity` of its folder, and under the `identity` of that folder's index.
@@ -4757,7 +4775,11 @@ class Finder:
             or self._folder_by_name(root, effective)
             or self._folder_by_slug(root, start)
         )
-        return MemoryUse(folder, root, why_memory_is_off(effective))
+        moved = effective[FOLDER_SETTING]
+        outside_setting = None
+        if moved.value and moved.from_project and not lies_below(folder, directory_of_settings(moved.file)):
+            outside_setting = moved.file
+        return MemoryUse(folder, root, why_memory_is_off(effective), outside_setting=outside_setting)
 
     def _folder_by_name(self, root: str, effective: EffectiveSettings) -> str | None:
         """Return the folder that CLAUDE_CODE_PROJECT_DIR_NAME gives the current project, or None.
@@ -5014,7 +5036,23 @@ def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
         findings = obstacle_findings(uses[0])
     elif not is_loaded and (default := default_path_of(finder, path)):
         findings, project, _ = judge_unused(finder, default)
-    return Place(path, project, findings, imported_by=importer, loader=loader, subagent=subagent)
+    setting = unconfirmed_setting_of(finder, path, uses)
+    return Place(
+        path, project, findings, imported_by=importer, loader=loader, subagent=subagent, unconfirmed_setting=setting
+    )
+
+
+def unconfirmed_setting_of(finder: Finder, path: str, uses: Sequence[MemoryUse]) -> str | None:
+    """Return the project's settings file that names a folder outside its project, if nothing else calls that memory.
+
+    Such a file can name any directory, even another repository. Our archive there shows that a person has agreed.
+    """
+    if not uses or not uses[0].outside_setting or has_our_archive(path) or is_users_own(path):
+        return None
+    every_use = [*uses, *uses_of(finder, path)]  # `uses` may be those of one project alone
+    if default_path_of(finder, path) or not all(use.outside_setting for use in every_use):
+        return None
+    return uses[0].outside_setting
 
 
 def uses_of(finder: Finder, path: str, start: str | None = None) -> list[MemoryUse]:
@@ -5942,8 +5980,8 @@ def resolve_as_subagents_parent(finder: Finder, path: str) -> ResolvedArgument:
 
 
 def resolve_as_folder(finder: Finder, path: str) -> ResolvedArgument:
-    """Take a path as the memory folder itself."""
-    return ResolvedArgument(path, "folder", finder.place_of(path))
+    """Take a path as the memory folder itself. To give its path is to confirm that it is one."""
+    return ResolvedArgument(path, "folder", finder.place_of(path)._replace(unconfirmed_setting=None))
 
 
 def resolve_as_project(finder: Finder, directory: str) -> ResolvedArgument:
@@ -6448,7 +6486,7 @@ class Report(NamedTuple):
     imported_by: str | None = None  # the importing file, if there is no audit
     unread: Sequence[Problem] = ()  # errors that give away a note's name
     error: str | None = None
-    way_out: str | None = None  # the command that leads on from the error, which ends in words that introduce it
+    way_out: str | None = None  # the command that the error tells the person to run
 
 
 class Displaced(NamedTuple):
@@ -6484,7 +6522,7 @@ class Run(NamedTuple):
 
     @property
     def errors(self) -> list[Problem]:
-        return [Problem(report.path, report.error) for report in self.reports if report.error]
+        return [Problem(report.path, error_with_way_out(report)) for report in self.reports if report.error]
 
     @property
     def unread(self) -> list[Problem]:
@@ -6492,6 +6530,13 @@ class Run(NamedTuple):
 
     def has_report_on(self, path: str) -> bool:
         return any(report.path == path for report in self.reports)
+
+
+def error_with_way_out(report: Report) -> str:
+    """Return a report's error on one line, which ends in the command to run if there is one."""
+    if report.way_out:
+        return f"{report.error}: {report.way_out}"
+    return str(report.error)
 
 
 def problem_text(problem: Problem) -> str:
@@ -8203,7 +8248,7 @@ def news_of_folder(options: Options, run: Run, report: Report, with_buried: list
         facts.append(HookNews(f"{report.error}."))
     facts += news_of_state(report)
     if report.way_out:  # any other command would only repeat it, or be refused in the same way
-        return [join_news(report, [*facts, HookNews(f"{report.error} {report.way_out}")])]
+        return [join_news(report, [*facts, HookNews(error_with_way_out(report))])]
     if not facts:
         return []
 
@@ -8530,9 +8575,8 @@ def archive_report(place: Place, options: Options) -> Report:
     """Run `archive` on one folder."""
     try:
         archived = archive(place, apply=options.apply, undo=options.undo, force=options.force, unit=options.unit)
-    except HookRefusal as refusal:
-        command = command_on(options, "check", place.path)
-        return Report(place.path, error=f"{refusal}. To see what to do:", way_out=command)
+    except NeedsAPerson as refusal:
+        return Report(place.path, error=str(refusal), way_out=command_on(options, refusal.command, place.path))
     return Report(place.path, archived=archived, findings=archived.findings, imported_by=place.imported_by)
 
 
@@ -8998,29 +9042,33 @@ def close_broken_stream(stream: TextIO) -> None:
         stream.close()
 
 
-def print_to_stderr(lines: Iterable[str]) -> None:
-    """Print each line to stderr after the program's name.
+def print_to_stderr(problems: Iterable[AdviceStep]) -> None:
+    """Print each problem to stderr after the program's name, and below it the command to run, if it has one.
 
     If stderr cannot be written, give up quietly, so that the exit code is still right.
     """
     if sys.stderr is None or sys.stderr.closed:
         return
     try:
-        for line in lines:
-            Screen(sys.stderr).prose(f"{PROGRAM}: {line}")
+        for text, *commands in problems:
+            Screen(sys.stderr).step(f"{PROGRAM}: {text}", *commands)
     except OSError:
         close_broken_stream(sys.stderr)
 
 
-def problem_lines(options: Options, run: Run) -> list[str]:
-    """Return the lines for stderr: the warnings, with files that share one joined, and then the errors."""
-    lines = []
+def problems_to_print(options: Options, run: Run) -> Iterator[AdviceStep]:
+    """Yield what goes to stderr: the warnings, with files that share one joined, and then the errors."""
     for message, warnings in group_by(lambda warning: warning.message, run.warnings).items():
-        lines.append(f"warning: {', '.join(warning.path for warning in warnings)}: {message}")
-    lines += map(problem_text, run.unread[: options.show] + run.errors)
+        yield (f"warning: {', '.join(warning.path for warning in warnings)}: {message}",)
+    for problem in run.unread[: options.show]:
+        yield (problem_text(problem),)
+    for report in run.reports:
+        if report.error and report.way_out:
+            yield problem_text(Problem(report.path, f"{report.error}:")), report.way_out
+        elif report.error:
+            yield (problem_text(Problem(report.path, report.error)),)
     if len(run.unread) > options.show:
-        lines.append(f"{counted(len(run.unread), 'note')} could not be read; --show N names them")
-    return lines
+        yield (f"{counted(len(run.unread), 'note')} could not be read; --show N names them",)
 
 
 def print_for_hook(options: Options, run: Run) -> None:
@@ -9036,7 +9084,7 @@ def print_for_hook(options: Options, run: Run) -> None:
 def print_for_person(options: Options, run: Run) -> int:
     """Print the report and the problems, and return the exit code."""
     code = exit_code(options, run)
-    problems = problem_lines(options, run)
+    problems = list(problems_to_print(options, run))
     if options.command == "check" and not run.audits:  # the errors come first, as the report says what to do about them
         print_to_stderr(problems)
         problems = []
@@ -9046,7 +9094,7 @@ def print_for_person(options: Options, run: Run) -> int:
         close_broken_stream(sys.stdout)
         code = 2
         if failure.errno not in (errno.EPIPE, errno.EINVAL):  # a closed pipe, which is EINVAL on Windows
-            problems.append(f"the report could not be printed: {cause_of(failure)}")
+            problems.append((f"the report could not be printed: {cause_of(failure)}",))
     print_to_stderr(problems)
     return code
 
@@ -9085,7 +9133,7 @@ def main(argv: Sequence[str] | None = None) -> int:
     try:
         return run_command(argv)
     except KeyboardInterrupt:
-        print_to_stderr(["interrupted; every file is whole, so run again to finish"])
+        print_to_stderr([("interrupted; every file is whole, so run again to finish",)])
         return 130
 
 

@@ -10,8 +10,8 @@ The sections, each under a banner, and their classes:
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
-    Finding      TheCurrentProject, Settings, EveryFolder, Imports, LinkedSubagents, Subagents, DeepTrees, OneAnswer,
-                 SourceTrees, Guesses, Advice, and a seeded property: RandomHomes
+    Finding      TheCurrentProject, Settings, FoldersOutsideTheirProject, EveryFolder, Imports, LinkedSubagents,
+                 Subagents, DeepTrees, OneAnswer, SourceTrees, Guesses, Advice, and a seeded property: RandomHomes
     Screens      Request, Reports, ArchiveScreens, Commands, SeveralFolders, Why
     Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
     Promises     Trust, which checks the module's docstring against its syntax tree
@@ -130,6 +130,12 @@ def write(folder, files):
 def append(path, content):
     with open(path, "ab") as file:
         file.write(as_bytes(content))
+
+
+def symlink(link, target):
+    write(link.parent, {})
+    link.symlink_to(target)
+    return link
 
 
 def text_of(path):
@@ -2296,6 +2302,7 @@ class Clones(Case):
             self.assertIn("1 note is a symlink, and is listed by name alone", self.cli("archive", folder).out)
             self.assertNotIn("lost", self.cli("archive", folder, "--show", 0).out)
             for args in ["--hook", project], ["--all"], [], [folder], [folder, "--force"]:
+                write(folder, {ARCHIVE: HEADER})  # or a folder beside its project would wait for a person
                 self.assertNotIn("secret", self.cli("archive", "--apply", *args, code=0).out)
                 self.assertEqual(text_of(folder / ARCHIVE), HEADER + "".join(lines))
                 self.apply(folder, "--undo")
@@ -3674,6 +3681,74 @@ class Settings(FolderCase):
                 self.assertNotIn("Nothing is wrong", told.out)
 
 
+class FoldersOutsideTheirProject(FolderCase):
+    """A project's settings can name any directory as its memory."""
+
+    def setUp(self):
+        super().setUp()
+        self.clone = write(self.home / "clone", {".git/HEAD": ""})
+        self.other = write(self.home / "other", {".git/HEAD": "", INDEX: "# Ours\n", "CLAUDE.local.md": "private\n"})
+        self.settings(self.clone, autoMemoryDirectory=str(self.other))
+        os.chdir(self.clone)
+
+    def is_archived_unasked(self, folder, *args):
+        self.hook("archive", "--apply", *args, stdin="")
+        is_archived = (folder / ARCHIVE).exists()
+        self.apply(folder / INDEX, "--undo")
+        return is_archived
+
+    def test_neither_all_nor_a_hook_makes_the_first_archive(self):
+        before = contents(self.other)
+        for args in ["--all"], ["--all", "--apply"], ["--all", "--apply", "--force"]:
+            self.assert_refused("settings.json calls this a memory folder", "archive", *args)
+        for args in [], ["--all"], [self.clone]:
+            told = self.hook("archive", "--apply", *args, stdin="")["systemMessage"]
+            self.assertRegex(told, r"\A.*nothing was written.* archive \S*other\S?\Z")
+        with self.assertRaisesRegex(memory_reach.ReachError, "once by hand"):
+            memory_reach.archive(*memory_reach.find_folders(everywhere=True), apply=True)
+        self.assertEqual(contents(self.other), before)
+
+    def test_after_the_command_that_they_give_they_keep_it_up(self):
+        command = self.cli("archive", "--all").err.splitlines()[-1].strip()
+        self.assertTrue(self.report("archive", "--all")["errors"][0]["message"].endswith(command))
+        self.assertEqual((self.shell(command), (self.other / ARCHIVE).exists()), (0, False))
+        self.assertEqual(self.shell(command + " --apply"), 0)
+        write(self.other, {"new.md": ""})
+        self.assertIn("now lists 2 notes", self.hook("archive", "--apply", stdin="")["systemMessage"])
+
+    def test_with_nothing_buried_there_is_nothing_to_refuse(self):
+        write(self.other, {INDEX: "- CLAUDE.local.md\n"})
+        self.assertIsNone(self.hook("archive", "--apply", stdin=""))
+        self.cli("archive", "--all", "--apply", code=0)
+
+    def test_a_folder_that_is_an_argument_is_not_meant(self):
+        for args in [self.other], [self.other / INDEX], [self.other, "--all"]:
+            self.assertTrue(self.is_archived_unasked(self.other, *args))
+
+    def test_nor_is_one_below_the_project_or_one_of_the_users(self):
+        for folder, is_archived in [
+            (self.clone / "notes", True),
+            (self.config / "projects/-shared/memory", True),
+            (self.clone, False),
+            (self.home / "clone-notes", False),
+        ]:
+            self.settings(self.clone, autoMemoryDirectory=str(write(folder, ONE_BURIED)))
+            self.assertEqual(self.is_archived_unasked(folder), is_archived, folder)
+        self.settings(self.home, autoMemoryDirectory=str(folder))
+        self.assertTrue(self.is_archived_unasked(folder))
+
+    def test_nor_is_one_that_the_project_around_it_uses(self):
+        notes = write(self.other / "notes", ONE_BURIED)
+        for project in self.clone, self.other:
+            self.settings(project, autoMemoryDirectory=str(notes))
+        self.assertTrue(self.is_archived_unasked(notes))
+
+    @posix_only
+    def test_a_symlink_does_not_bring_a_folder_inside(self):
+        self.settings(self.clone, autoMemoryDirectory=str(symlink(self.clone / "notes", self.other)))
+        self.assertFalse(self.is_archived_unasked(self.other))
+
+
 class EveryFolder(FolderCase):
     def test_every_scope_is_found_once(self):
         shop, default = self.project("shop")
@@ -4232,12 +4307,6 @@ SUBAGENT_LINKS = [
 ]
 
 
-def symlink(link, target):
-    write(link.parent, {})
-    link.symlink_to(target)
-    return link
-
-
 @posix_only
 class LinkedSubagents(FolderCase):
     def layouts(self, is_loaded):
@@ -4673,6 +4742,7 @@ class RandomHomes(RandomHomeCase):
         for start in home.starts:
             self.assert_agree(self.plans(self.hook, "archive", stdin=json.dumps({"cwd": str(start)})), plans)
         places = memory_reach.find_folders(everywhere=True) + memory_reach.find_folders(home.starts[0])
+        places = [place._replace(unconfirmed_setting=None) for place in places]  # or some would get no plan
         for folder in *places, *home.folders:
             self.assert_agree(self.plans(memory_reach.archive, folder), plans)
             self.assertEqual(memory_reach.check(folder).counts._asdict(), audits[Path(folder).resolve()]["counts"])
@@ -6312,7 +6382,7 @@ class Hooks(Case):
                 told = self.hook("archive", "--apply", *args)["systemMessage"]
                 self.assertRegex(told, r"\A.*would push a line out .* subagent .*nothing was written.*\Z")
                 self.assertEqual(contents(folder), before)
-            checked = subprocess.run(told.rpartition("what to do: ")[2], shell=True, capture_output=True)
+            checked = subprocess.run(told.rpartition("this folder: ")[2], shell=True, capture_output=True)
             self.assertIn(b"paste this", checked.stdout)
             write(folder, {INDEX: filler(199)})
             self.assertIn("0 now", self.hook("archive", "--apply", "--all")["systemMessage"])
@@ -6603,7 +6673,8 @@ class Library(Case):
             "Finding": "code file line message private fact spots advice",
             "IndexSize": "lines bytes chars lines_past_cut",
             "Outcome": "file action state changed backup",
-            "Place": "path project findings discovered imported_by loader subagent needs_index may_push_out",
+            "Place": "path project findings discovered imported_by loader subagent needs_index may_push_out "
+            "unconfirmed_setting",
             "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first unquoted",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
