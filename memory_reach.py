@@ -42,8 +42,9 @@ What it changes, and only under `archive --apply`:
     used. What --force replaced, what another program wrote too late, and lines that leave the archive and
     cannot be made again are kept there for good.
   - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode and
-    owner and is renamed over it. If the index is a symlink, that happens beside its target. If a rename
+    owner and is renamed over it. If the file is a symlink, that happens beside its target. If a rename
     fails and leaves no file, it writes the old one again.
+  - It makes the archive no more readable than the notes that it quotes.
   - It writes in place instead on Windows, on an SMB share that Linux has mounted, and to an index whose
     hard links, mode or owner a rename would lose.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
@@ -71,6 +72,7 @@ disk, and only `archive` leads to the functions there that do.
     Names and links: which files a text names
     The archive's text, part 1: what we write
     The archive's text, part 2: whose each line is
+    Who may read the archive
     The pointer line, and the preview of a plan
     Findings, part 1: their wording
     Findings, part 2: the index's links
@@ -352,6 +354,7 @@ class PlanDetails(NamedTuple):
     kept: Sequence[str] = ()  # lines that leave the archive and cannot be made again, for the `.kept` backup
     is_first: bool = False  # there was no archive of ours before
     unquoted: Sequence[str] = ()  # the notes that are listed by name alone, as symlinks that may be a stranger's
+    is_restricted: bool = False  # the archive gets a stricter mode, that of a note which it quotes
 
 
 class Archived(NamedTuple):
@@ -421,7 +424,7 @@ def archive(
     which file changed.
     """
     with as_reach_errors(), ExitStack() as stack:
-        place = place_to_work_on(folder)
+        place = place_to_work_on(folder, undo)
         if apply:
             stack.enter_context(locked(place.path))
         contents = Folder(place, unit)
@@ -559,6 +562,7 @@ class Plan(NamedTuple):
 
     new_index: bytes | None
     new_archive: bytes | None
+    excess_rights: int = 0  # the mode bits that the archive must lose, as a note that it quotes lacks them
 
 
 def choose_plan(folder: Folder, undo: bool) -> Plan:
@@ -568,8 +572,10 @@ def choose_plan(folder: Folder, undo: bool) -> Plan:
     """
     is_unasked = folder.place.discovered and not undo and not is_ours(folder.archive)
     is_needless = (is_unasked and not folder.reach().beyond) or (undo and not has_anything_to_undo(folder))
-    if folder.index is None or is_needless:
+    if is_needless or (folder.index is None and not undo):
         return Plan(folder.index, folder.archive)
+    if folder.index is None:
+        return Plan(None, archive_after_undo(folder))
     if is_unasked and folder.place.unconfirmed_setting:
         raise NeedsAPerson(
             f"only {folder.place.unconfirmed_setting} calls this a memory folder, and it is not inside that project, "
@@ -610,11 +616,13 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
     if index.our_line or not user_links_to_it:
         new_index = place_pointer(folder, index)
 
-    own_text = draft_archive(folder, folder.load_as_auto_memory(new_index, unit))
+    listed = notes_to_list(folder, folder.load_as_auto_memory(new_index, unit))
+    own_text = draft_archive(folder, listed)
+    excess = excess_rights_of_archive(folder, listed)
     as_it_is = (folder.archive or b"").replace(b"\r\n", b"\n")  # git's autocrlf changes line ends
     if as_it_is == with_others_text(own_text, folder.archive_lines):  # nothing moves, so no remark needs a name
-        return Plan(new_index, folder.archive)
-    return Plan(new_index, with_others_text(own_text, with_remarks_named(folder.archive_lines)))
+        return Plan(new_index, folder.archive, excess)
+    return Plan(new_index, with_others_text(own_text, with_remarks_named(folder.archive_lines)), excess)
 
 
 # ======================================================================================
@@ -628,11 +636,12 @@ class Change(NamedTuple):
     file: str
     old: bytes | None
     new: bytes | None
+    excess_rights: int = 0  # the mode bits that the file must lose
 
     @property
     def action(self) -> Action | None:
         """What happens to the file, or None if it stays as it is."""
-        if self.old == self.new:
+        if self.old == self.new and not self.excess_rights:
             return None
         if self.old is None:
             return "create"
@@ -643,7 +652,10 @@ class Change(NamedTuple):
 
 def changes_of(folder: Folder, plan: Plan) -> list[Change]:
     """Return a plan's two changes in the order of writing, which never leaves the pointer without its archive."""
-    changes = [Change(INDEX, folder.index, plan.new_index), Change(ARCHIVE, folder.archive, plan.new_archive)]
+    changes = [
+        Change(INDEX, folder.index, plan.new_index),
+        Change(ARCHIVE, folder.archive, plan.new_archive, plan.excess_rights),
+    ]
     if is_ours(plan.new_archive):
         changes.reverse()
     return changes
@@ -653,10 +665,13 @@ def changes_of(folder: Folder, plan: Plan) -> list[Change]:
 def locked(path: str) -> Iterator[None]:
     """Lock a folder against other runs of this tool, and delete temporary files that a killed run left.
 
-    If the index is a symlink, the directory of its target is locked too.
+    If the index, or an archive that we may follow, is a symlink, the directory of its target is locked too.
     """
-    real_index = real_path_of(os.path.join(path, INDEX))
-    directories = sorted({real_path_of(path), os.path.dirname(real_index)})
+    files = [INDEX]
+    if is_trusted_link_to_archive(path):
+        files.append(ARCHIVE)
+    targets = [real_path_of(os.path.join(path, file)) for file in files]
+    directories = sorted({real_path_of(path), *map(os.path.dirname, targets)})
     with ExitStack() as stack:
         for directory in directories:
             try:
@@ -688,8 +703,16 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
         require_hidden_backups(backups)
     targets = [real_path_of(folder.path(file)) for file in pending]
     for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
-        if os.path.exists(path) and not os.access(path, os.W_OK):
-            raise ReachError(f"{path} is read-only; make it writable and run again")
+        if os.path.exists(path) and is_read_only(path):
+            raise ReachError(f"{path} is read-only; unlock it or make it writable, and run again")
+
+
+def is_read_only(path: str) -> bool:
+    """Tell whether we may not write to a file or directory, or it has no write bit, which root could ignore."""
+    mode = os.stat(path).st_mode
+    has_write_bit = mode & (stat.S_IWUSR | stat.S_IWGRP | stat.S_IWOTH)
+    is_bit_meaningless = sys.platform == "win32" and stat.S_ISDIR(mode)  # there it marks a folder with a custom icon
+    return not os.access(path, os.W_OK) or not (has_write_bit or is_bit_meaningless)
 
 
 def require_consent_to_linked_index(folder: Folder, force: bool) -> None:
@@ -728,16 +751,24 @@ def require_hidden_backups(directory: str) -> None:
         raise ReachError(f"{gitignore} may not hide a backup of linked text from git; delete it and run again")
 
 
+def is_trusted_link_to_archive(folder: str) -> bool:
+    """Tell whether the archive is a symlink to an archive of ours, in the user's own folder, as stow makes them."""
+    return os.path.islink(os.path.join(folder, ARCHIVE)) and has_our_archive(folder) and is_users_own(folder)
+
+
 def require_own_name(folder: Folder) -> None:
-    """Refuse an archive that is a link or another file under a second name, as replacing it would touch that file."""
+    """Refuse an archive that is another file under a second name, as replacing it would touch that file.
+
+    A symlink is refused too, unless it is trusted to lead to the archive itself.
+    """
     path = folder.path(ARCHIVE)
-    if not file_type(path):
+    found_type = file_type(path)
+    if not found_type:
         return
-    status = os.lstat(path)
-    if not stat.S_ISREG(status.st_mode):
+    if found_type != stat.S_IFREG and not is_trusted_link_to_archive(folder.place.path):
         raise ReachError(f"{ARCHIVE} is a symlink or not a regular file; move it away and run again")
     others = [folder.path(name) for name in (INDEX, *folder.notes, *folder.conflict_copies)]
-    is_linked = status.st_nlink > 1 or any(same_file(path, link) for link in filter(os.path.islink, others))
+    is_linked = os.stat(path).st_nlink > 1 or identity(path) in map(identity, others)
     has_other_case = ARCHIVE not in os.listdir(folder.place.path)
     if is_linked or has_other_case:
         raise ReachError(f"{ARCHIVE} is another file under a second name; rename or unlink it and run again")
@@ -828,13 +859,14 @@ class Writer:
         self.backups[change.file] = save_backup(self.folder, change.file, change.old, kind)
 
     def _write(self, change: Change) -> None:
-        """Create, replace or remove one file, following a symlink to its target."""
+        """Create, replace or remove one file, following a symlink to its target. A removal takes the link too."""
         path = real_path_of(self.folder.path(change.file))
         try:
             with errors_about(path):
                 if change.new is None:
                     self._swap(path, change, None)
                     require_durable(path, None)
+                    remove_dangling_link(self.folder.path(change.file))
                 else:
                     self._store(path, change, change.new)
         except BlockingIOError as busy:
@@ -842,10 +874,14 @@ class Writer:
 
     def _store(self, path: str, change: Change, new: bytes) -> None:
         """Stage a file's new bytes, and then create the file, rewrite it in place, or swap it for the staged copy."""
-        with staged_file(path, new, status_to_copy(self.folder, change.file)) as temporary:
+        like = status_to_copy(self.folder, change.file)
+        mode_mask = 0o7777 & ~change.excess_rights
+        with staged_file(path, new, like, mode_mask) as temporary:
             if change.old is None:
                 self._create(temporary, path, change.file, new)
             elif must_write_in_place(change.file, os.stat(path), os.stat(temporary)):
+                if change.excess_rights:
+                    os.chmod(path, like.st_mode & mode_mask)
                 self._write_in_place(path, change.file, change.old, new)
             else:
                 self._swap(path, change, temporary)
@@ -945,7 +981,7 @@ class Writer:
                         grow_in_place(opened, path, old, new)
                 finally:
                     self.changed.add(file)  # assume so, in case the read below fails too
-                    if read_again(opened) == old:
+                    if new != old and read_again(opened) == old:
                         self.changed.remove(file)
             sync_file(opened.fileno())
 
@@ -960,6 +996,8 @@ class Writer:
             raise ReachError("the folder changed meanwhile, and not every note is known to be in reach; run again")
         if ARCHIVE in self.changed:
             require_stored(folder.archive, self.plan.new_archive, ARCHIVE)
+        if self.plan.excess_rights and os.stat(folder.path(ARCHIVE)).st_mode & self.plan.excess_rights:
+            raise ReachError(f"{ARCHIVE} is more readable than a note that it quotes; give it that note's mode")
         return reach
 
 
@@ -1006,6 +1044,15 @@ def remove_temporary(directory: str) -> None:
     path = os.path.join(directory, TEMPORARY)
     if file_type(path):
         retry_if_denied(partial(os.unlink, path))
+
+
+def remove_dangling_link(path: str) -> None:
+    """Remove a symlink whose target has just been removed, and see that it is gone. Do nothing to any other path."""
+    if dangling_link(path) == path:
+        retry_if_denied(partial(os.unlink, path))
+        if file_type(path):
+            raise changed_meanwhile(path)
+        sync_directory(os.path.dirname(path))
 
 
 def create_file(
@@ -1178,10 +1225,14 @@ def archive_after_undo(folder: Folder) -> bytes | None:
 
 
 def status_to_copy(folder: Folder, file: str) -> os.stat_result:
-    """Return the status from which a file takes its owner and mode: its own or, if it is new, the index's."""
-    if file_type(folder.path(file)):
-        return os.stat(folder.path(file))
-    return os.stat(folder.path(INDEX))
+    """Return the status from which a file takes its owner and mode: its own or, if it is new, the index's.
+
+    An undo may find neither. It then creates nothing but a file that it has from a backup, which gives the status.
+    """
+    paths = [folder.path(file), folder.path(INDEX)]
+    if folder.index is None and (backup := newest_backup(folder.place.path, file, WHOLE_FILES)):
+        paths.append(backup.path)
+    return os.stat(next(filter(os.path.exists, paths), paths[-1]))
 
 
 def create_private(path: str, data: bytes, like: os.stat_result) -> None:
@@ -2569,16 +2620,20 @@ def spell(folder: Folder, name: str) -> str:
     return stem.replace(".", "%2E").replace("~", "%7E") + name[-len(".md") :]
 
 
-def draft_archive(folder: Folder, load: LoadedIndex) -> str:
-    """Return the archive's header, and an entry for each note that this loaded index does not name.
+def notes_to_list(folder: Folder, load: LoadedIndex) -> list[str]:
+    """Return each note that this loaded index does not name, in the archive's order.
 
     One read may show only the start, so the notes that would be buried come first.
     """
     routes = walk(folder, load, None, REACH)
     unnamed = [name for name in folder.notes if name not in routes or routes[name].steps > 1]
-    unnamed.sort(key=lambda name: (name in routes, archive_order(folder, name)))
+    return sorted(unnamed, key=lambda name: (name in routes, archive_order(folder, name)))
+
+
+def draft_archive(folder: Folder, notes: Iterable[str]) -> str:
+    """Return the archive's header, and an entry for each of these notes."""
     lines = [HEADER]
-    for name in unnamed:
+    for name in notes:
         lines.append(f"- `{spell(folder, name)}`: {folder.descriptions[name]}")
     return "\n".join(lines) + "\n"
 
@@ -2643,6 +2698,13 @@ def is_ours(archive: bytes | None) -> bool:
     """Tell whether an archive starts with our mark. A merge may have put a conflict marker above the mark."""
     start = with_unix_newlines(decode((archive or b"")[:MAX_OPENING]))
     return bool(re.match(rf"(?:<{{7}}.*\n)?{re.escape(MARK)}[ \t]*(?:\n|\Z)", start))
+
+
+def has_our_archive(path: str) -> bool:
+    with suppress(*FAILURES):
+        start, _ = read_start(os.path.join(path, ARCHIVE), MAX_OPENING)
+        return is_ours(start)
+    return False
 
 
 def archive_text(archive: bytes | None) -> str:
@@ -2840,6 +2902,63 @@ def lines_to_keep(lines: Iterable[ArchiveLine], new_archive: bytes | None) -> li
         labels_that_go += ("theirs",)
     leaving = [line for line in lines if line.label in labels_that_go]
     return list(dropwhile(lambda line: not line.text.strip(), leaving))
+
+
+# ======================================================================================
+# Who may read the archive
+# ======================================================================================
+
+
+MAY_READ = stat.S_IRGRP | stat.S_IROTH
+MAY_ENTER = stat.S_IXGRP | stat.S_IXOTH
+
+
+def rights_withheld_by(path: str, needed: int, group: int) -> int:
+    """Return the mode bits of those who lack the `needed` bits at `path`: the group's, the others', or both.
+
+    The result is meant for a file that belongs to `group`.
+    """
+    status = os.stat(path)
+    withheld = 0
+    for users in stat.S_IRWXG, stat.S_IRWXO:
+        if not status.st_mode & needed & users:
+            withheld |= users
+    if withheld and status.st_gid != group:  # a member of one file's group may be among the others of the second
+        return stat.S_IRWXG | stat.S_IRWXO
+    return withheld
+
+
+def rights_withheld_on_the_way(directory: str, group: int) -> int:
+    """Return the mode bits of those who may not enter a directory, or one above it."""
+    withheld = 0
+    for step in path_and_parents(real_path_of(directory)):
+        withheld |= rights_withheld_by(step, MAY_ENTER, group)
+    return withheld
+
+
+def real_directory_of(path: str) -> str:
+    """Return the directory that holds a file or, if that is a symlink, its target."""
+    if os.path.islink(path) and os.path.exists(path):
+        return os.path.dirname(real_path_of(path))
+    return os.path.dirname(path)
+
+
+def excess_rights_of_archive(folder: Folder, listed: Iterable[str]) -> int:
+    """Return the mode bits by which the archive would be more readable than a note that it quotes.
+
+    A note is private by its own mode, or by that of a directory which does not shield the archive as well.
+    """
+    status = status_to_copy(folder, ARCHIVE)
+    quoted = [folder.path(name) for name in listed if folder.descriptions[name] != NO_DESCRIPTION]
+    withheld = 0
+    for note in quoted:
+        withheld |= rights_withheld_by(note, MAY_READ, status.st_gid)
+    withheld_anyway = rights_withheld_on_the_way(real_directory_of(folder.path(ARCHIVE)), status.st_gid)
+    for directory in set(map(real_directory_of, quoted)):
+        withheld |= rights_withheld_on_the_way(directory, status.st_gid) & ~withheld_anyway
+    if status.st_mode & withheld & MAY_READ:
+        return status.st_mode & withheld
+    return 0
 
 
 # ======================================================================================
@@ -3077,6 +3196,7 @@ def plan_details(folder: Folder, plan: Plan, after: LoadedIndex, undo: bool, wil
         kept=[line.text for line in kept],
         is_first=is_ours(plan.new_archive) and not is_ours(folder.archive),
         unquoted=[name for name in sorted(folder.unquoted) if spell(folder, name) in new_names],
+        is_restricted=bool(plan.excess_rights),
     )
 
 
@@ -4681,11 +4801,11 @@ def holds_any(path: str, *names: str) -> bool:
 
 
 def holds_memory(path: str) -> bool:
-    """Tell whether a directory has an index or a note.
+    """Tell whether a directory has an index, a note or our archive.
 
     If it cannot be read, say yes, so that the trouble gets reported.
     """
-    if holds_any(path, INDEX) or dangling_link(path):
+    if holds_any(path, INDEX) or dangling_link(path) or has_our_archive(path):
         return True
     unread: set[Problem] = set()
     try:
@@ -5805,8 +5925,11 @@ def find_folders(start: str | os.PathLike[str] | None = None, *, everywhere: boo
         return []
 
 
-def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
-    """Turn a library caller's path or Place into a complete Place. Raise ReachError if it is no memory folder."""
+def place_to_work_on(folder: str | os.PathLike[str], undo: bool = False) -> Place:
+    """Turn a library caller's path or Place into a complete Place. Raise ReachError if it is no memory folder.
+
+    For an `undo`, a folder that we have written in needs no index.
+    """
     if not isinstance(folder, Place):
         finder = Finder(working_directory())
         resolution = resolve_argument(finder, absolute(os.fspath(folder)))
@@ -5822,7 +5945,8 @@ def place_to_work_on(folder: str | os.PathLike[str]) -> Place:
         )
     else:
         place = folder
-    require_folder(place.path, place.needs_index)
+    can_do_without_index = undo and holds_any(place.path, ARCHIVE, BACKUPS)
+    require_folder(place.path, place.needs_index and not can_do_without_index)
     return place
 
 
@@ -5874,13 +5998,6 @@ def is_project_with_own_memory_md(finder: Finder, path: str) -> bool:
     if not imports_own_index(finder, path) or has_memory_name(path):
         return False
     return not has_our_archive(path) and not is_known_folder(finder, path)
-
-
-def has_our_archive(path: str) -> bool:
-    with suppress(*FAILURES):
-        start, _ = read_start(os.path.join(path, ARCHIVE), MAX_OPENING)
-        return is_ours(start)
-    return False
 
 
 def has_sign_of_memory(path: str) -> bool:
@@ -7841,6 +7958,8 @@ def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
         remarks += remarks_on_index(out, archived, is_done)
     if archived.details.removed and (not has_failed or did_change(archived, ARCHIVE)):
         remarks.append(removed_text(archived.details.removed, is_done))
+    if archived.details.is_restricted and not has_failed:
+        remarks.append("fewer users may read the archive, as it quotes a note that is private")
     if (links := archived.details.unquoted) and has_work(archived) and not has_failed:
         fact = counted(len(links), "note is a symlink, and is", "notes are symlinks, and are")
         remarks.append(f"{fact} listed by name alone, never quoted{out.listed(links)}")

@@ -9,7 +9,7 @@ The sections, each under a banner, and their classes:
     Reading      LoadCut, WideScripts, Pointers, Prefilter, Findings, RealFiles, NoIndexes, Limits
     The archive  ArchiveText, StoredFormats, PointerLine, OthersLines, Formatters, SyncedFolders, ApplyAndUndo,
                  and three seeded properties: Properties, RandomSequences, EditedArchives
-    Writing      LinksAndModes, Clones, OtherDisks, Faults, ConcurrentWrites
+    Writing      LinksAndModes, PrivateNotes, Clones, OtherDisks, Faults, ConcurrentWrites
     Finding      TheCurrentProject, Settings, FoldersOutsideTheirProject, EveryFolder, Imports, LinkedSubagents,
                  Subagents, DeepTrees, OneAnswer, SourceTrees, Guesses, Advice, and a seeded property: RandomHomes
     Screens      Request, Reports, ArchiveScreens, Commands, SeveralFolders, Why
@@ -1963,6 +1963,27 @@ class ApplyAndUndo(Case):
         kept = {f"{INDEX}.{number + 1:06}.bak": b"# version %d" % number for number in (0, *range(4, 14))}
         self.assertEqual(backups_of(folder), kept)
 
+    def test_undo_needs_no_index(self):
+        memory = self.memory_of(self.home)
+        for gone, args in itertools.product([[INDEX], ONE_BURIED], [["--all"], [], [memory]]):
+            with self.subTest(gone, args=args):
+                self.apply(write(memory, ONE_BURIED))
+                for name in gone:
+                    (memory / name).unlink()
+                self.assertIn("planned: remove", self.cli("archive", "--undo", *args, code=0).out)
+                self.cli("archive", "--undo", "--apply", *args, code=0)
+                self.assertEqual(set(users_files(memory)), set(ONE_BURIED) - set(gone))
+        self.assert_refused("no MEMORY.md", "archive", self.folder({"a.md": ""}), "--undo", "--apply")
+
+    def test_nor_to_put_back_what_force_replaced(self):
+        for gone in [INDEX], [INDEX, ARCHIVE]:
+            folder = self.folder({**ONE_BURIED, ARCHIVE: "mine"})
+            self.apply(folder, "--force")
+            for name in gone:
+                (folder / name).unlink()
+            self.apply(folder, "--undo")
+            self.assertEqual((text_of(folder / ARCHIVE), (folder / INDEX).exists()), ("mine", False))
+
     def test_an_undo_with_nothing_to_undo_refuses_no_index(self):
         for index in CONFLICT, "text".encode("utf-16") + b"x":
             memory = write(self.memory_of(self.home), {INDEX: index, "lost.md": ""})
@@ -2208,10 +2229,50 @@ class LinksAndModes(Case):
             names += ["", BACKUPS]
         for name in names:
             folder = self.folder({**ONE_BURIED, f"{BACKUPS}/other": ""})
-            with self.subTest(name), self.ordinary_user():
-                (folder / name).chmod(0o500)
-                self.assert_refused("read-only", "archive", folder, "--apply")
-                (folder / name).chmod(0o700)
+            for user in contextlib.nullcontext, self.ordinary_user:  # the first may be root
+                with self.subTest(name), user():
+                    (folder / name).chmod(0o500)
+                    self.assert_refused("read-only", "archive", folder, "--apply")
+                    (folder / name).chmod(0o700)
+
+    def test_so_is_a_read_only_archive_and_an_undo(self):
+        for name, flags in (ARCHIVE, []), (ARCHIVE, ["--undo"]), (INDEX, ["--undo"]):
+            folder = self.folder(ONE_BURIED)
+            self.apply(folder)
+            (write(folder, {"new.md": ""}) / name).chmod(0o444)
+            self.assert_refused("read-only", "archive", folder, "--apply", *flags)
+            (folder / name).chmod(0o644)
+
+    def stowed(self, folder):
+        """Archive a folder, move its files elsewhere, and link each back, as `stow --no-folding` does."""
+        self.apply(folder)
+        dotfiles = self.folder({})
+        for name in users_files(folder):
+            (folder / name).symlink_to((folder / name).rename(dotfiles / name))
+        return dotfiles
+
+    @posix_only
+    def test_a_link_to_our_archive_is_followed_in_the_users_own_folder_and_undo_takes_both(self):
+        folder = self.users_folder(ONE_BURIED)
+        dotfiles = self.stowed(folder)
+        write(dotfiles, {".memory-reach-temporary": "left by a killed run"})
+        self.assertIn("up to date", self.cli("archive", folder, "--apply", code=0).out)
+        write(folder, {"new.md": "third\n"})
+        self.assertIn("now lists 2 notes", self.hook("archive", "--apply", folder)["systemMessage"])
+        self.assertEqual(((folder / ARCHIVE).is_symlink(), "third" in text_of(dotfiles / ARCHIVE)), (True, True))
+        self.apply(folder, "--undo")
+        self.assertEqual(contents(dotfiles), contents(self.folder(ONE_BURIED)))
+        self.assertFalse(os.path.lexists(folder / ARCHIVE))
+
+    @posix_only
+    def test_but_not_in_another_folder_nor_to_another_file(self):
+        folder = self.folder(ONE_BURIED)
+        self.stowed(folder)
+        self.assert_refused("is a symlink", "archive", folder, "--undo", "--apply")
+        for target, reason in ("../mine", "is a symlink"), ("../gone", "is a symlink"), ("marked.md", "second name"):
+            folder = self.users_folder({**ONE_BURIED, "../mine": "mine", "marked.md": MARK})
+            (folder / ARCHIVE).symlink_to(target)
+            self.assert_refused(reason, "archive", folder, "--apply", "--force")
 
     @posix_only
     def test_an_archive_beside_a_read_only_index_can_be_updated(self):
@@ -2233,6 +2294,66 @@ class LinksAndModes(Case):
                     self.assert_refused(news, *args)
             self.assertIn(news, self.hook("check", stdin="")["systemMessage"])
             link.unlink()
+
+
+@posix_only
+class PrivateNotes(Case):
+    def setUp(self):
+        super().setUp()
+        self.addCleanup(os.umask, os.umask(0o022))
+        self.root.chmod(0o755)
+        self.memory = self.folder({**ONE_BURIED, "sub/deep.md": "third\n", "empty.md": ""})
+
+    def mode(self):
+        return (self.memory / ARCHIVE).stat().st_mode & 0o777
+
+    def test_the_archive_is_no_more_readable_than_a_note_that_it_quotes(self):
+        (self.memory / INDEX).chmod(0o664)
+        for name, mode, expected in [
+            ("lost.md", 0o600, 0o600),
+            ("lost.md", 0o640, 0o660),
+            ("lost.md", 0o400, 0o600),
+            ("lost.md", 0o444, 0o664),
+            ("a.md", 0o600, 0o664),
+            ("empty.md", 0o600, 0o664),
+        ]:
+            with self.subTest(name, mode=mode):
+                (self.memory / name).chmod(mode)
+                self.apply(self.memory)
+                self.assertEqual((self.mode(), (self.memory / INDEX).stat().st_mode & 0o777), (expected, 0o664))
+                self.apply(self.memory, "--undo")
+
+    def test_a_private_subfolder_counts(self):
+        if not all(parent.stat().st_mode & 0o001 for parent in self.root.parents):
+            self.skipTest("needs a temporary directory that others may enter")
+        (self.memory / "sub").chmod(0o700)
+        self.apply(self.memory)
+        self.assertEqual(self.mode(), 0o600)
+
+    @unittest.skipUnless(sys.platform == "linux" and os.geteuid() == 0, "needs root on Linux, to give a note away")
+    def test_so_does_a_note_that_only_another_group_may_read(self):
+        (self.memory / "lost.md").chmod(0o640)
+        os.chown(self.memory / "lost.md", -1, 54322)
+        self.apply(self.memory)
+        self.assertEqual(self.mode(), 0o600)
+
+    def test_an_archive_that_is_too_readable_is_stale_and_is_mended_once(self):
+        for in_place, news in itertools.product([False, True], [{}, {"lost.md": "changed\n"}]):
+            self.memory = self.folder(ONE_BURIED)
+            self.apply(self.memory)
+            (write(self.memory, news) / "lost.md").chmod(0o600)
+            self.assertEqual(self.findings(self.memory), [("stale-archive", ARCHIVE, None)])
+            self.assertIn("fewer users may read the archive", self.cli("archive", self.memory).out)
+            self.assertEqual(self.mode(), 0o644)
+            with mock.patch.object(memory_reach, "must_write_in_place", return_value=in_place):
+                states = [self.apply(self.memory)["changes"][0]["state"] for _ in range(2)]
+            self.assertEqual((states, self.mode()), (["confirmed", "unchanged"], 0o600))
+
+    def test_a_mode_that_did_not_take_is_not_confirmed(self):
+        self.apply(self.memory)
+        (self.memory / "lost.md").chmod(0o600)
+        with mock.patch.object(memory_reach, "must_write_in_place", return_value=True), mock.patch("os.chmod"):
+            self.assertIn("more readable than a note", self.cli("archive", self.memory, "--apply", code=2).err)
 
 
 @posix_only
@@ -6675,7 +6796,8 @@ class Library(Case):
             "Outcome": "file action state changed backup",
             "Place": "path project findings discovered imported_by loader subagent needs_index may_push_out "
             "unconfirmed_setting",
-            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first unquoted",
+            "PlanDetails": "pointer added dropped pushed carried removed leftovers kept is_first unquoted "
+            "is_restricted",
             "Problem": "path message",
             "Reach": "beyond lines_past_cut lines_naming_no_note",
             "Route": "steps via",
