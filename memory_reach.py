@@ -4129,6 +4129,11 @@ def locate_project(directory: str) -> Project:
     return Project(start, start, start)
 
 
+def is_in_git(path: str) -> bool:
+    """Tell whether a path, which need not exist yet, lies in a git checkout."""
+    return holds_any(locate_project(path).checkout, ".git")
+
+
 def slug_of(path: str) -> str:
     """Return a path's slug, in which each UTF-16 unit that is no ASCII letter or digit is a `-`."""
     units = re.sub(r"[\U00010000-\U0010ffff]", "--", path)  # these characters take two UTF-16 units
@@ -4325,15 +4330,12 @@ def parse_json(text: str) -> list[Any]:
     return values
 
 
-def require_right_types(content: Json) -> None:
-    """Refuse a settings file in which a key that we read has the wrong type, as the client then drops all of it."""
-    fault = "has the wrong type, so Claude Code drops the whole file; correct it"
-    for key, expected_type in TYPE_BY_SETTING.items():
-        if key in content and not isinstance(content[key], expected_type):
-            raise ReachError(f"{key} {fault}")
-    blocks_reads = content.get("permissions", {}).get(BLOCK_READS, False)
-    if not isinstance(blocks_reads, bool):
-        raise ReachError(f"{BLOCK_READS} {fault}")
+def keys_of_wrong_type(content: Json) -> list[str]:
+    """Return the keys of a settings file that we read, and whose values have the wrong type."""
+    keys = [key for key, wanted in TYPE_BY_SETTING.items() if key in content and not isinstance(content[key], wanted)]
+    if "permissions" not in keys and not isinstance(content.get("permissions", {}).get(BLOCK_READS, False), bool):
+        keys.append(BLOCK_READS)
+    return keys
 
 
 def may_be_a_path(value: str) -> bool:
@@ -4342,11 +4344,15 @@ def may_be_a_path(value: str) -> bool:
 
 
 def shares_local_settings(root: str) -> bool:
-    """Tell whether the settings.local.json of a project's root also holds in its subdirectories and worktrees."""
+    """Tell whether the settings.local.json of a project's root also holds in its subdirectories and worktrees.
+
+    It does not if the root, its `.git` or its `.claude` has another owner.
+    """
     if sys.platform == "win32" or same_file(root, os.path.expanduser("~")):
         return False
+    paths = filter(os.path.lexists, [root, os.path.join(root, ".git"), os.path.join(root, ".claude")])
     try:
-        return os.lstat(os.path.join(root, ".claude")).st_uid == os.geteuid()
+        return all(os.lstat(path).st_uid == os.geteuid() for path in paths)
     except OSError:
         return False
 
@@ -4367,6 +4373,8 @@ class Settings:
         self.is_config_relative = not os.path.isabs(written)  # as ~/x is too, since the client expands no ~ in it
         self.config = os.path.abspath(os.path.join(working_directory or "", written))
         self.configs = {self.config}
+        drop_ins = glob(os.path.join(MANAGED_DIRECTORY, "managed-settings.d", "*.json"))
+        self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json"), *sorted(drop_ins)]
         self._first_file = os.path.join(self.config, "settings.json")
         users = self._read(self._first_file)
         self.variables: EffectiveSettings = defaultdict(Setting)
@@ -4380,8 +4388,6 @@ class Settings:
         elif moved.value and "CLAUDE_CONFIG_DIR" in users:
             self._faults[moved.file].append(RELATIVE_CONFIG)
         self.user = os.path.join(self.config, "settings.json")
-        drop_ins = glob(os.path.join(MANAGED_DIRECTORY, "managed-settings.d", "*.json"))
-        self.managed = [os.path.join(MANAGED_DIRECTORY, "managed-settings.json"), *sorted(drop_ins)]
 
     def warnings(self, start: str) -> Iterator[Problem]:
         """Yield the faults of the settings that hold for a conversation which starts in this directory."""
@@ -4437,11 +4443,32 @@ class Settings:
             content, *more = parse_json(decode(read_file(file) or b"")) or [{}]
             if more or not isinstance(content, dict):
                 raise ReachError("not a JSON object")
-            require_right_types(content)
+            if file in self.managed:
+                content = self._without_wrong_types(content, file)
+            elif keys := keys_of_wrong_type(content):
+                raise ReachError(f"{keys[0]} has the wrong type, so Claude Code drops the whole file; correct it")
         except FAILURES as error:
             self._faults[file].append(f"this settings file was ignored: {cause_of(error)}")
             return {}
         return {key: Setting(str(value), file) for key, value in self._values_in(content, file).items()}
+
+    def _without_wrong_types(self, content: Json, file: str) -> Json:
+        """Return managed settings less each key of the wrong type, which is all that the client drops there.
+
+        The exception is a value that may have been meant to block reads, which the client takes to do so.
+        """
+        kept = dict(content)
+        for key in keys_of_wrong_type(content):
+            if key == BLOCK_READS:
+                value = kept.pop("permissions")[key]
+            else:
+                value = kept.pop(key)
+            effect = "ignores that key"
+            if key in ("permissions", BLOCK_READS) and value not in (None, "false"):
+                kept["permissions"] = {BLOCK_READS: True}
+                effect = f"takes {BLOCK_READS} to be on"
+            self._faults[file].append(f"{key} has the wrong type, so Claude Code {effect}; correct it")
+        return kept
 
     def _values_in(self, content: Json, file: str) -> Json:
         """Return a parsed file's settings that bear on memory, and its CLAUDE_* variables, in one dictionary."""
@@ -4592,8 +4619,7 @@ def distrusts_folder_setting(effective: EffectiveSettings) -> bool:
     if not may_distrust_folder_setting(effective):
         return False
     directory, name = os.path.split(effective[FOLDER_SETTING].file)
-    is_in_git = holds_any(locate_project(directory).checkout, ".git")
-    return name != "settings.local.json" or not is_in_git
+    return name != "settings.local.json" or not is_in_git(directory)
 
 
 # ======================================================================================
@@ -5692,6 +5718,7 @@ class Handover(NamedTuple):
     differing: list[str]
     untrusted: list[str]  # the symlinks that the copy or the merge would go through, and that may be a stranger's
     may_fall_short: bool  # some kinds of `cp -n` skip a subfolder that the destination has already
+    enters_git: bool  # the destination is in a git checkout, and the old folder is not
     retirement: Retirement | None  # set once nothing is missing, for an unused folder that the client made
 
     @property
@@ -5720,13 +5747,14 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         used_by = uses[0].project or "every project"
     missing = list(missing_files(finder, stray.path, stray.destination))
     differing = list(differing_files(finder, stray.path, stray.destination))
-    untrusted = untrusted_links_on_the_way(finder, stray, missing, differing)
+    top_names = {to_disk(name.partition("/")[0]) for name in missing}
+    may_fall_short = holds_any(stray.destination, *top_names)
+    untrusted = untrusted_links_on_the_way(finder, stray, missing, needs_agent=bool(differing) or may_fall_short)
     if INDEX in differing and not untrusted:  # the advice for an untrusted link comes first
         require_mergeable_indexes(old, Folder(Place(stray.destination), "bytes"))
     samples = []
     if missing or differing:  # only then are samples shown, and they may take a second read of every note
         samples = samples_of(old)
-    top_names = {to_disk(name.partition("/")[0]) for name in missing}
     retirement = None
     default = default_path_of(finder, stray.path)
     if default and not missing and not used_by:
@@ -5742,7 +5770,8 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
         missing_notes=[name for name in missing if name in old.notes],
         differing=differing,
         untrusted=untrusted,
-        may_fall_short=holds_any(stray.destination, *top_names),
+        may_fall_short=may_fall_short,
+        enters_git=is_in_git(stray.destination) and not is_in_git(stray.path),
         retirement=retirement,
     )
 
@@ -5766,16 +5795,15 @@ def configured_folder_has_notes(finder: Finder, stray: Stray) -> bool:
     return is_moved and bool(finder.notes_in(stray.destination) or finder.lines_of(stray.destination, INDEX))
 
 
-def untrusted_links_on_the_way(finder: Finder, stray: Stray, missing: list[str], differing: list[str]) -> list[str]:
-    """Return the untrusted symlinks by which the copy or the merge could leave the old folder or its destination."""
+def untrusted_links_on_the_way(finder: Finder, stray: Stray, missing: list[str], needs_agent: bool) -> list[str]:
+    """Return the untrusted symlinks by which the copy, or an agent, could leave the old folder or its destination."""
     old = finder.inventory_of(stray.path)
     read = links_out_of(stray.path, old.files) + old.broken_links  # the copy's `mkdir` may mend a broken link
     written = {name for file in missing for name in path_and_parents(file) if name}
-    if differing:  # the agent that merges may edit any file there
-        new = finder.inventory_of(stray.destination)
-        written.update(new.files, new.folder_links)
     links = untrusted_links(stray.path, read)
     links += untrusted_links(stray.destination, links_out_of(stray.destination, written))
+    if needs_agent:
+        links += untrusted_links_out_of(stray.path) + untrusted_links_out_of(stray.destination)
     return sorted(set(links))
 
 
@@ -5784,6 +5812,18 @@ def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
     real_folder = real_path_of(folder)
     links = [name for name in names if os.path.islink(path_of(folder, name))]
     return [name for name in links if not lies_in(real_path_of(path_of(folder, name)), real_folder)]
+
+
+def untrusted_links_out_of(folder: str) -> list[str]:
+    """Return every untrusted symlink that leads out of a folder, at any depth, whatever its name and its target.
+
+    An agent that is asked to work in the folder could go through any of them.
+    """
+    if is_users_own(folder):
+        return []
+    entries = entries_below(folder, MAX_NOTES, follow_symlinks=False)
+    paths = [entry.path.removeprefix(os.path.join(folder, "")) for entry in entries]
+    return links_out_of(folder, [from_disk(path).replace(os.sep, "/") for path in paths])
 
 
 def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
@@ -7617,6 +7657,11 @@ def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> I
         )
         yield check_again
         return
+    if handover.enters_git:
+        yield (
+            f"The new folder, {handover.stray.destination}, is in a git checkout, and the old one is not. So git may "
+            "take these notes, and share them. If they are private, first have git ignore that folder.",
+        )
     if handover.missing:
         yield copy_advice(out, handover), copy_command(handover.stray.path, handover.stray.destination)
     if handover.differing or handover.may_fall_short:
@@ -7719,8 +7764,7 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
 
 def offer_edit(out: Screen, options: Options, audit: Audit, argument: str) -> None:
     """Print the request that has an agent mend the index, unless the agent could write through an untrusted symlink."""
-    files = {*audit.notes, *(finding.file for finding in audit.findings)}
-    links = untrusted_links(audit.path, links_out_of(audit.path, sorted(files)))
+    links = untrusted_links_out_of(audit.path)
     if audit.untrusted_target:
         target = out.file_or_note(audit.path, audit.untrusted_target)
         fact = f"{INDEX} leads through a symlink to {target}. That link may have come with a clone."
@@ -8008,7 +8052,7 @@ def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
     state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
     out.phrases(Phrase("  "), state, Phrase(f": {action}{shown(outcome.file)}"))
     if outcome.action and os.path.islink(outcome.file):
-        out.prose(f"which is a link to {real_path_of(outcome.file)}", "yellow", lead="    ")
+        out.prose(f"which is a link to {out.file_or_note(folder, real_path_of(outcome.file))}", "yellow", lead="    ")
     if outcome.backup:
         out.line(f"    backup: {shown(outcome.backup)}")
 
@@ -8538,7 +8582,8 @@ class Parser(argparse.ArgumentParser):
         raise ReachError(f"{message}; see `{self.prog} --help`")
 
 
-def build_parser() -> Parser:
+def build_parsers() -> tuple[Parser, dict[str, Parser]]:
+    """Return the program's parser, and each subcommand's by its name."""
     parser = Parser(prog=PROGRAM, description=HELP_DESCRIPTION)
     parser.add_argument("--version", action="version", version=f"{PROGRAM} {__version__}")
     # Without `prog`, Python 3.14.0 makes one that has colour codes in it.
@@ -8566,7 +8611,7 @@ def build_parser() -> Parser:
     to_archive("--apply", action="store_true", help="write, with backups; without this it is a preview")
     to_archive("--force", action="store_true", help="replace another's archive file, or edit a symlinked index")
     to_archive("--undo", action="store_true", help="take out the archive, and the index line that links to it")
-    return parser
+    return parser, commands.choices
 
 
 def refuse_row_name(argument: str) -> None:
@@ -8582,19 +8627,24 @@ def refuse_row_name(argument: str) -> None:
 
 def refuse_false_flags(argv: Iterable[str]) -> None:
     """Refuse an argument such as -home-me-shop, which is no flag of ours, and which argparse would take for -h."""
-    for argument in takewhile(lambda argument: argument != "--", argv):
+    for argument in argv:
         if re.match("-[A-Za-z].|-[^=]+-", argument):
             refuse_row_name(argument)
             raise ReachError(f"unrecognized argument {argument}; give a folder by its path, or see `{PROGRAM} --help`")
 
 
 def parse_options(argv: Sequence[str]) -> Options:
-    refuse_false_flags(argv)
-    parser = build_parser()
-    values = vars(parser.parse_args(argv))
+    """Parse and validate the command line, in which folders and flags may come in any order."""
+    words = list(takewhile(lambda argument: argument != "--", argv))
+    only_folders = argv[len(words) + 1 :]  # argparse's own handling of `--` differs between Pythons
+    refuse_false_flags(words)
+    parser, parser_by_command = build_parsers()
+    command = parser.parse_args(words[:1]).command
+    values = vars(parser_by_command[command].parse_intermixed_args(words[1:]))
+    values["folders"] += only_folders
     if values["show"] is None:
         del values["show"]
-    options = Options(**values, is_show_given="show" in values)
+    options = Options(command, **values, is_show_given="show" in values)
     require_sensible_options(parser, options)
     for argument in filterfalse(os.path.lexists, options.folders):
         refuse_row_name(argument)
@@ -8667,7 +8717,20 @@ def run_job(job: Callable[[Place, Options], Report], place: Place, options: Opti
     try:
         return job(place, options)
     except FAILURES as failure:
-        return failure_report(place.path, failure)
+        report = failure_report(place.path, failure)
+    if options.show or options.json:
+        return report
+    return report._replace(error=without_linked_note(str(report.error), place.path))
+
+
+def without_linked_note(error: str, folder: str) -> str:
+    """Put "a note" for the name of the note that a folder's index is a symlink to, if it is one, for --show 0."""
+    index = os.path.join(folder, INDEX)
+    target = real_path_of(index)
+    if not os.path.islink(index) or file_or_note(folder, target) == target:
+        return error
+    spellings = map(re.escape, [target, os.readlink(index), os.path.basename(target)])
+    return re.sub(rf"(?<!\S)(?:{'|'.join(spellings)})", "a note", error)
 
 
 def failure_report(path: str, failure: BaseException) -> Report:
@@ -8771,6 +8834,12 @@ def progress_line(total: int) -> Iterator[Callable[[int], None]]:
 # ======================================================================================
 # Command line, part 3: what a run is about, and all that it gathers
 # ======================================================================================
+
+
+DROPPED_OUT = (
+    "this folder of the baseline was not checked, as --all does not find it, so nothing may load it any more; "
+    f"if a project has lost its {FOLDER_SETTING}, set that again, and else save a new baseline"
+)
 
 
 class RunScope(NamedTuple):
@@ -8983,6 +9052,14 @@ def find_baseline_diffs(
     return list(compare_with_baseline(baseline, now))
 
 
+def dropped_out_of_all(reports: Sequence[Report], baseline: dict[str, Snapshot]) -> Iterator[Problem]:
+    """Yield a warning for each folder of the baseline that is still on disk, and that --all no longer found."""
+    checked = {identity(report.path) for report in reports}
+    for path in sorted(baseline):
+        if identity(path) not in checked and os.path.isdir(path) and holds_memory(path):
+            yield Problem(path, DROPPED_OUT)
+
+
 def place_for_hook(finder: Finder, place: Place) -> Place:
     """Return a place as a hook treats it: as one that nobody picked, even if it is an argument.
 
@@ -9074,6 +9151,9 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
         advice = "give a folder or, if Claude Code keeps its files elsewhere, set CLAUDE_CONFIG_DIR"
         reports.append(Report("", error=f"no memory folder was found under {finder.projects}; {advice}"))
 
+    warnings = find_warnings(finder, scope, options)
+    if options.all and baseline:
+        warnings += dropped_out_of_all(reports, baseline)
     diffs: list[BaselineDiff] = []
     if baseline is not None:
         try:
@@ -9087,7 +9167,7 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
         reports=reports,
         arguments=arguments,
         row_names=find_row_names(finder, arguments),
-        warnings=find_warnings(finder, scope, options),
+        warnings=warnings,
         strays=strays,
         diffs=diffs,
         handovers=steps.handovers,
@@ -9247,7 +9327,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         argv = sys.argv[1:]
         use_utf8_on_windows()
     if not argv:
-        build_parser().print_help(sys.stderr)
+        parser, _ = build_parsers()
+        parser.print_help(sys.stderr)
         return 2
     try:
         return run_command(argv)

@@ -2487,6 +2487,33 @@ class Clones(Case):
             self.assertIn(f"1 symlink here leads out of the folder: {name}.", told)
             self.assertNotIn("paste", told)
 
+    def test_nor_to_mend_or_merge_beside_a_link_of_any_other_kind(self):
+        shop = write(self.home / "shop", {})
+        outside = self.folder({"key": self.SECRET})
+        for name, target in (".MEMORY.md", "key"), ("sub", "."), ("new.md", "gone"), (".old/x.txt", "key"):
+            folder = write(shop / f"notes{next(self.numbers)}", {INDEX: "- [gone](gone.md)\n"})
+            self.settings(shop, autoMemoryDirectory=str(folder))
+            symlink(folder / name, outside / target)
+            for args in [folder], [self.folder(HEALTHY), shop]:
+                told = self.cli("check", *args).out
+                self.assertRegex(told, f"1 symlink .*: {name}\\.")
+                self.assertNotIn("paste", told)
+        symlink(write(self.config / "agent-memory/x", {INDEX: "- [gone](gone.md)\n"}) / ".link", outside)
+        self.assertIn("paste", self.cli("check", self.config / "agent-memory/x").out)
+
+    def test_under_show_0_the_note_that_an_index_links_to_is_not_named(self):
+        for folder in self.folder({}), self.config / "agent-memory/x":
+            symlink(write(folder, {"sub/secret.md": "# T\n", "lost.md": ""}) / INDEX, "sub/secret.md")
+            told = [self.cli("archive", folder, "--show", 0, *flags) for flags in ([], ["--force"])]
+            (folder / "sub/secret.md").chmod(0o444)
+            told.append(self.cli("archive", folder, "--show", 0, "--force", code=2))
+            (folder / "sub/secret.md").unlink()
+            told.append(self.cli("check", folder, "--show", 0, code=2))
+            told.append(self.hook("archive", "--apply", folder, "--show", 0))
+            for run in told:
+                self.assertIn("a note", str(run))
+                self.assertNotIn("secret", str(run))
+
     def test_no_copy_and_no_merge_goes_through_such_a_link(self):
         shop = write(self.home / "shop", {})
         for name in INDEX, "lost.md":
@@ -3678,6 +3705,34 @@ class Settings(FolderCase):
                 self.settings(directory)
         self.settings(project, autoMemoryDirectory=None, autoMemoryEnabled=False)
         self.assertEqual(self.findings(), [])
+
+    def test_but_in_managed_settings_only_itself(self):
+        project, default = self.project("shop")
+        moved = write(self.home / "moved", HEALTHY)
+        for values, is_right in SETTING_TYPES:
+            with self.subTest(values):
+                write(self.managed, {"managed-settings.d/a.json": json.dumps({**MOVED, **values})})
+                self.assertEqual(self.chosen(project), moved)
+                self.assertEqual("has the wrong type" in self.cli("check").err, not is_right)
+        write(self.managed, {"managed-settings.d/a.json": '{"autoMemoryDirectory": 5, "autoMemoryEnabled": false}'})
+        self.assertEqual((self.chosen(project), self.findings()), (default, [("stranded", INDEX, None)]))
+
+    def test_there_a_garbled_permission_blocks_reads_as_measured(self):
+        project, _ = self.project("shop")
+        write(self.home / "moved", HEALTHY)
+        self.settings(project, **MOVED)
+        values = [("true", False), (0, False), ([], False), ("false", True), (None, True)]
+        cases = [({"blockReadsOutsideWorkingDirectories": value}, loads) for value, loads in values]
+        for permissions, loads in *cases, ("x", False), (None, True):
+            write(self.managed, {"managed-settings.json": json.dumps({"permissions": permissions})})
+            self.assertEqual(self.findings(project) == [], loads, permissions)
+
+    @unittest.skipUnless(sys.platform == "linux" and os.geteuid() == 0, "needs root on Linux, to give files away")
+    def test_the_roots_local_settings_do_not_hold_below_it_if_a_part_has_another_owner(self):
+        for name in "", ".git", ".claude":
+            root = self.folder({".git/HEAD": "", ".claude/file": ""})
+            os.chown(root / name, 54321, -1)
+            self.assertFalse(self.from_below(root, "settings.local.json"))
 
     def test_a_tilde_in_the_config_variable_is_taken_literally(self):
         project, default = self.project("shop")
@@ -5181,6 +5236,14 @@ class Guesses(StrayCase):
 
 
 class Advice(StrayCase):
+    def test_before_notes_are_copied_into_a_checkout_it_is_said_that_git_may_take_them(self):
+        project, old = self.left_behind("shop", "store")
+        self.assertNotIn("git may take", self.cli("check", old, project).out)
+        self.settings(project, autoMemoryDirectory=str(project / "notes"))
+        self.assertRegex(self.cli("check", old, project).out, r"\n1\. .*git may take these notes.*\n2\. Copy the")
+        write(old, {".git/HEAD": ""})
+        self.assertNotIn("git may take", self.cli("check", old, project).out)
+
     """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
 
     def requests(self, *args):
@@ -6283,6 +6346,20 @@ class Baselines(Case):
         )
         self.assertIn(f"{two} has vanished", self.cli("check", "--all", "--baseline", baseline, code=1).out)
 
+    def test_a_folder_that_drops_out_of_all_is_named(self):
+        write(self.memory_of(self.home), HEALTHY)
+        write(self.memory_of(self.root).parent, {"first.jsonl": ""})
+        moved = self.folder(HEALTHY)
+        self.settings(self.root, autoMemoryDirectory=str(moved))
+        args = ["check", "--all", "--baseline", self.save("--all")]
+        self.assertEqual(self.cli(*args, code=0).err, "")
+        self.settings(self.root)
+        told = self.cli(*args, code=0)
+        self.assertIn(f"{moved}: this folder of the baseline was not checked", told.err)
+        self.assertNotIn("Nothing is wrong", told.out)
+        self.assertEqual([warning["path"] for warning in self.report(*args)["warnings"]], [str(moved)])
+        self.assertEqual(self.cli(*args, moved, code=0).err, "")
+
     def test_one_note_that_vanishes_is_enough_to_fail(self):
         folder = self.folder(ONE_BURIED)
         baseline = self.save(folder)
@@ -6679,6 +6756,12 @@ class CommandLine(Case):
         self.assert_refused("unrecognized argument -home-me-typo", "check", "-home-me-typo")
         self.cli("check", "--", write(Path("-home-made"), HEALTHY), code=0)
         self.cli("check", write(Path("my_app"), HEALTHY), code=0)
+
+    def test_folders_and_flags_come_in_any_order(self):
+        one, two, three = self.folder(HEALTHY), self.folder(HEALTHY), write(self.home / "--strict", HEALTHY)
+        for command, flag in ("check", "--strict"), ("archive", "--apply"):
+            told = self.cli(command, "--json", one, flag, "--show", 3, two, "--", "--strict", code=0).out
+            self.assertEqual([Path(it["path"]) for it in json.loads(told)["folders"]], [one, two, three])
 
     def test_one_bad_folder_does_not_stop_the_others(self):
         folder = self.folder(ONE_BURIED)
@@ -7207,8 +7290,10 @@ class RealClient(RandomHomeCase):
             self.settings(where, name, autoMemoryDirectory=value)
             self.assert_same_folder(*starts)
         if os.geteuid() == 0:
-            os.chown(project / ".claude", 54321, -1)
-            self.assert_same_folder(*starts)
+            for name in "", ".git", ".claude":
+                os.chown(project / name, 54321, -1)
+                self.assert_same_folder(*starts)
+                os.chown(project / name, 0, -1)
 
     def test_a_long_path_gets_the_folder_that_we_say(self):
         for name in "one", "設😀":
