@@ -753,7 +753,7 @@ def require_hidden_backups(directory: str) -> None:
 
 def is_trusted_link_to_archive(folder: str) -> bool:
     """Tell whether the archive is a symlink to an archive of ours, in the user's own folder, as stow makes them."""
-    return os.path.islink(os.path.join(folder, ARCHIVE)) and has_our_archive(folder) and is_users_own(folder)
+    return is_link(os.path.join(folder, ARCHIVE)) and has_our_archive(folder) and is_users_own(folder)
 
 
 def require_own_name(folder: Folder) -> None:
@@ -1246,7 +1246,7 @@ def save_backup(folder: Folder, file: str, data: bytes, kind: BackupKind) -> str
     """Save `data` as a file's next backup, and return its path. Create the backups' folder if it is missing."""
     directory = folder.path(BACKUPS)
     with suppress(FileExistsError):
-        os.mkdir(directory, 0o700)
+        os.mkdir(directory, BACKUPS_MODE)
     give_owner(directory, os.stat(folder.place.path))
     gitignore = os.path.join(directory, ".gitignore")
     if not file_type(gitignore):
@@ -1300,6 +1300,9 @@ if sys.platform == "win32":
     DELETE_ON_CLOSE = 0x04000000
     FOLLOW_NO_SYMLINK = 0x00200000
     SHARING_VIOLATION = 32
+    # The backups' folder inherits its rights. From Python 3.12.4, 0o700 would give it to its owner alone, and in an
+    # administrator's terminal that is not the user.
+    BACKUPS_MODE = 0o777
 
     def open_unshared(path: str, access: int, sharing: int, creation: int, flags: int) -> int:
         """Open a file through the Windows API, and return a descriptor.
@@ -1365,14 +1368,21 @@ else:
     MOUNT_TABLE = "/proc/self/mountinfo"  # on Linux
     SMB = ("cifs", "smb3")  # as the mount table calls them
     NFS = ("nfs", "nfs4")
+    BACKUPS_MODE = 0o700
+    NO_LOCKS = (errno.EISDIR, errno.ENOLCK, errno.EOPNOTSUPP, *UNSUPPORTED)  # an SMB share on macOS says the first
 
     def lock_directory(directory: str) -> int:
         """Lock the directory itself, and return the descriptor that holds the lock. No file is left behind."""
         descriptor = os.open(directory, os.O_RDONLY)
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        except OSError:
+        except OSError as error:
             os.close(descriptor)
+            if error.errno in NO_LOCKS:
+                raise ReachError(
+                    f"the disk of {directory} cannot lock a directory, as an SMB share on macOS cannot, so nothing "
+                    "was written; run this on the machine that has the disk, or keep the folder on a local one"
+                ) from error
             raise
         return descriptor
 
@@ -1570,6 +1580,8 @@ def group_by(key: Callable[[T], str], items: Iterable[T]) -> dict[str, list[T]]:
 
 # A FIFO must not block the open, and Windows must not translate line ends.
 READ_FLAGS = os.O_RDONLY | getattr(os, "O_NONBLOCK", 0) | getattr(os, "O_BINARY", 0)
+JUNCTION_TAG = 0xA0000003  # IO_REPARSE_TAG_MOUNT_POINT, which `stat` has only on Windows
+LONG_PATH_PREFIX = "\\\\?\\"  # as in \\?\C:\notes and \\?\UNC\server\share
 GARBLED = "[\0\udc80-\udcff]"  # a NUL, or a byte that is not UTF-8, as "surrogateescape" keeps it
 ANY_PROJECTS_FOLDER = r"(?:^|[/\\])projects[/\\][-\w]+[/\\]memory$"
 CONFLICT_COPY = re.compile(r"""(?x)
@@ -1632,13 +1644,38 @@ def path_of(folder: str, name: str) -> str:
     return os.path.join(folder, to_disk(name))
 
 
+def is_link(path: str) -> bool:
+    """Tell whether a path is a symlink or, on Windows, a junction. This file calls both a symlink."""
+    try:
+        status = os.lstat(path)
+    except (OSError, ValueError):
+        return False
+    return stat.S_ISLNK(status.st_mode) or getattr(status, "st_reparse_tag", None) == JUNCTION_TAG
+
+
+def link_target(link: str) -> str:
+    """Return the path that a symlink holds, without the prefix that Windows puts before an absolute one."""
+    target = os.readlink(link)
+    if target.startswith(LONG_PATH_PREFIX + "UNC\\"):
+        return "\\" + target.removeprefix(LONG_PATH_PREFIX + "UNC")
+    return target.removeprefix(LONG_PATH_PREFIX)
+
+
+def is_real_directory(entry: os.DirEntry[str]) -> bool:
+    """Tell whether a directory's entry is a directory, and no symlink to one."""
+    return entry.is_dir(follow_symlinks=False) and not is_link(entry.path)
+
+
 def file_type(path: str, follow_symlinks: bool = False) -> int | None:
     """Return a path's stat.S_IF* type, or None if there is no file.
 
     Unlike `os.path.exists`, this hides no I/O error.
     """
     with ignoring(errno.ENOENT, errno.ENOTDIR, errno.ELOOP):
-        return stat.S_IFMT(os.stat(path, follow_symlinks=follow_symlinks).st_mode)
+        found_type = stat.S_IFMT(os.stat(path, follow_symlinks=follow_symlinks).st_mode)
+        if found_type == stat.S_IFDIR and not follow_symlinks and is_link(path):
+            return stat.S_IFLNK
+        return found_type
     return None
 
 
@@ -1676,7 +1713,7 @@ def entries_below(top: str, most_directories: int, follow_symlinks: bool) -> Ite
             for entry in sorted(entries, key=lambda entry: entry.name):
                 yield entry
                 with suppress(OSError):
-                    if entry.is_dir(follow_symlinks=follow_symlinks):
+                    if is_real_directory(entry) or (follow_symlinks and entry.is_dir()):
                         queue.append(entry.path)
 
 
@@ -1707,7 +1744,7 @@ def dangling_link(path: str) -> str | None:
     """Return the symlink in a path, at its end or on the way there, whose target is missing. None if there is none."""
     deepest = next(filter(os.path.lexists, path_and_parents(path)), path)
     with suppress(OSError):  # a target that we may not look at is not missing
-        if os.path.islink(deepest) and file_type(deepest, follow_symlinks=True) is None:
+        if is_link(deepest) and file_type(deepest, follow_symlinks=True) is None:
             return deepest
     return None
 
@@ -1768,7 +1805,7 @@ def markdown_files(root: str, directory: str, unread: set[Problem]) -> Iterator[
                 path = directory + from_disk(entry.name)
                 if entry.name.startswith("."):
                     continue
-                if entry.is_dir(follow_symlinks=False):
+                if is_real_directory(entry):
                     yield from markdown_files(root, path + "/", unread)
                 elif is_markdown(path) and (
                     entry.is_file(follow_symlinks=False) or may_have_type(stat.S_IFREG, entry.path)
@@ -1803,7 +1840,7 @@ def untrusted_links(folder: str, names: Iterable[str]) -> list[str]:
 
     A clone or a zip file can bring a memory folder, with links in it to any file of the user's.
     """
-    links = [name for name in names if os.path.islink(path_of(folder, name))]
+    links = [name for name in names if is_link(path_of(folder, name))]
     if links and is_users_own(folder):
         return []
     return links
@@ -2938,7 +2975,7 @@ def rights_withheld_on_the_way(directory: str, group: int) -> int:
 
 def real_directory_of(path: str) -> str:
     """Return the directory that holds a file or, if that is a symlink, its target."""
-    if os.path.islink(path) and os.path.exists(path):
+    if is_link(path) and os.path.exists(path):
         return os.path.dirname(real_path_of(path))
     return os.path.dirname(path)
 
@@ -4082,6 +4119,10 @@ def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> l
 
 MAX_SLUG = 200  # past this the client cuts a slug and adds a hash
 MAX_BELOW_CUT = 2000  # how many directories to search for the project of a hashed name
+NETWORK_PATH = r"""(?x)
+      \\\\ (?! \?\\[a-z]:\\ )    # \\server\share or \\?\UNC\server\share, but not \\?\c:\notes,
+    | \\\?\?\\                   # or \??\UNC\server\share
+"""
 
 
 class Project(NamedTuple):
@@ -4101,17 +4142,20 @@ def git_pointer_target(file: str) -> str | None:
     return None
 
 
-def main_checkout(checkout: str) -> str:
+def main_checkout(checkout: str, may_open: Callable[[str], bool]) -> str:
     """Return the main checkout of a linked worktree.
 
-    Any other checkout, even a submodule or a copied worktree, is its own.
+    Any other checkout, even a submodule or a copied worktree, is its own. So is one whose files name a path that
+    `may_open` turns down.
     """
     dot_git = os.path.join(checkout, ".git")
     git_directory = git_pointer_target(dot_git)
-    if git_directory is None:
+    if git_directory is None or not may_open(git_directory):
         return checkout
     common = git_pointer_target(os.path.join(git_directory, "commondir"))
     way_back = git_pointer_target(os.path.join(git_directory, "gitdir"))
+    if not all(may_open(path) for path in (common, way_back) if path):
+        return checkout
     is_a_copy = way_back is not None and real_path_of(way_back) != dot_git
     if common is None or is_a_copy:
         return checkout
@@ -4120,18 +4164,26 @@ def main_checkout(checkout: str) -> str:
     return common  # a bare repository
 
 
-def locate_project(directory: str) -> Project:
-    """Find the git checkout around a directory, and that checkout's main one. Outside git, both are the directory."""
+def network_share_of(path: str) -> str | None:
+    """Return the server and share of a path that Windows may open over the network, or None for a local path."""
+    spelled = path.replace("/", "\\").lower()
+    if sys.platform != "win32" or not re.match(NETWORK_PATH, spelled):
+        return None
+    return "\\".join(spelled.split("\\")[2:4])
+
+
+def checkout_of(directory: str) -> str:
+    """Return the real path of the git checkout around a directory or, outside git, of that directory."""
     start = real_path_of(directory)
     for checkout in path_and_parents(start):
         if os.path.exists(os.path.join(checkout, ".git")):
-            return Project(start, checkout, main_checkout(checkout))
-    return Project(start, start, start)
+            return checkout
+    return start
 
 
 def is_in_git(path: str) -> bool:
     """Tell whether a path, which need not exist yet, lies in a git checkout."""
-    return holds_any(locate_project(path).checkout, ".git")
+    return holds_any(checkout_of(path), ".git")
 
 
 def slug_of(path: str) -> str:
@@ -4272,7 +4324,7 @@ def directory_with_hash(slug: str, tops: SlugMatches) -> SlugMatches:
             return SlugMatches([directory], True)
         try:
             with os.scandir(directory) as entries:
-                queue += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
+                queue += [entry.path for entry in entries if is_real_directory(entry)]
         except OSError:
             is_certain = False
     return SlugMatches([], is_certain and len(queue) <= MAX_BELOW_CUT)
@@ -4360,12 +4412,15 @@ def shares_local_settings(root: str) -> bool:
 class Settings:
     """Reads the client's settings files, each once, and works out which values hold where.
 
-    A broken file becomes a warning.
+    A broken file becomes a warning. `in_conversation` says that one is starting in the working directory.
     """
 
-    def __init__(self, working_directory: str | None = None) -> None:
+    def __init__(self, working_directory: str | None = None, in_conversation: bool = False) -> None:
+        self._conversation_directory = None
+        if in_conversation:
+            self._conversation_directory = working_directory
         self._faults: defaultdict[str, list[str]] = defaultdict(list)  # by file
-        self.project_of = cache(locate_project)
+        self.project_of = cache(self._locate_project)
         self._read = cache(self._read_file)
         self._project_files = cache(self._find_project_files)
         self.effective_at = cache(self._effective_at)
@@ -4393,11 +4448,11 @@ class Settings:
         """Yield the faults of the settings that hold for a conversation which starts in this directory."""
         if self.is_config_relative:
             yield Problem(os.environ.get("CLAUDE_CONFIG_DIR", ""), RELATIVE_CONFIG)
-        for file in (self._first_file, self.user, *self._project_files(start), *self.managed):
-            self._read(file)
+        moved = self.effective_at(start)[FOLDER_SETTING]  # this also reads the files, and so finds their faults
+        dot_git = os.path.join(self.project_of(start).checkout, ".git")
+        for file in (self._first_file, self.user, dot_git, *self._project_files(start), *self.managed):
             for fault in self._faults[file]:
                 yield Problem(file, fault)
-        moved = self.effective_at(start)[FOLDER_SETTING]
         if own := guess_for_outdated_setting(moved):
             yield Problem(
                 moved.file,
@@ -4410,6 +4465,39 @@ class Settings:
         """Return each folder that one of these settings files gives as `autoMemoryDirectory`."""
         moves = [self._read(file).get(FOLDER_SETTING, Setting()) for file in files]
         return [move.value for move in moves if move.value]
+
+    def _locate_project(self, directory: str) -> Project:
+        """Find the git checkout around a directory, and its main one. Outside git, both are the directory."""
+        checkout = checkout_of(directory)
+        may_open = partial(self._may_open, start=directory, named_in=os.path.join(checkout, ".git"))
+        return Project(real_path_of(directory), checkout, main_checkout(checkout, may_open))
+
+    def _may_open(self, path: str, start: str, named_in: str) -> bool:
+        """Tell whether we may look at a path that a project's own file names. If not, record that as its fault.
+
+        Windows sends the user's credentials to a network path, and the project may be a clone that is only being
+        inspected. Once a conversation has started there, the client has opened that path itself.
+        """
+        share = network_share_of(path)
+        if share is None or share == network_share_of(real_path_of(start)) or self._has_had_a_conversation(start):
+            return True
+        if path in self.folders_named_in([self.user, *self.managed]):
+            return True
+        self._faults[named_in].append(
+            f"it leads to the network path {path}, which was not opened, as Windows would send your credentials "
+            "there; if you trust it, start Claude Code in this project once, or give the memory folder's path"
+        )
+        return False
+
+    def _has_had_a_conversation(self, start: str) -> bool:
+        """Tell whether a conversation has started, or is starting, in this directory or at its checkout's top."""
+        checkout = checkout_of(start)
+        if self._conversation_directory and checkout_of(self._conversation_directory) == checkout:
+            return True
+        names = [
+            folder_name_of(form) for path in (start, real_path_of(start), checkout) for form in unicode_forms(path)
+        ]
+        return holds_any(os.path.join(self.config, "projects"), *names)
 
     def _find_project_files(self, start: str) -> list[str]:
         """Return the project's settings files that hold for a conversation which starts here, the weakest first."""
@@ -4425,7 +4513,10 @@ class Settings:
         effective = self.variables.copy()
         for file in (self.user, *files, *self.managed):  # the weakest first
             for key, setting in self._read(file).items():
-                effective[key] = setting._replace(from_project=file in files and not same_file(file, self.user))
+                from_project = file in files and not same_file(file, self.user)
+                if key == FOLDER_SETTING and from_project and not self._may_open(setting.value, start, file):
+                    continue
+                effective[key] = setting._replace(from_project=from_project)
         for name in BARE_MODES:
             # The client ignores a project's value, but passes it on in a hook's environment.
             if effective[name].from_project:
@@ -4550,7 +4641,7 @@ def guess_for_outdated_setting(moved: Setting) -> str | None:
         return None
     directory = directory_of_settings(moved.file)
     steps = moved.value.split(os.sep)[1:][-MAX_DEPTH:]
-    for top in directory, locate_project(directory).checkout:
+    for top in directory, checkout_of(directory):
         for first in range(len(steps)):
             folder = os.path.join(top, *steps[first:])
             if holds_any(folder, INDEX):
@@ -4883,9 +4974,9 @@ class Finder:
     `start_directory` is where this run or a hook's conversation started, or None if that directory is gone.
     """
 
-    def __init__(self, start_directory: str | None) -> None:
+    def __init__(self, start_directory: str | None, in_conversation: bool = False) -> None:
         self.start_directory = start_directory
-        self.settings = Settings(start_directory)
+        self.settings = Settings(start_directory, in_conversation)
         self.project_of = self.settings.project_of
         self.imports = Imports(self.settings)
         self.projects = os.path.join(self.settings.config, "projects")
@@ -5140,7 +5231,7 @@ def survey_machine(finder: Finder) -> MachineSurvey:
 
 def is_linked_folder(folder: str) -> bool:
     """Tell whether a folder, or its parent, is a symlink."""
-    return os.path.islink(folder) or os.path.islink(os.path.dirname(folder))
+    return is_link(folder) or is_link(os.path.dirname(folder))
 
 
 def default_path_of(finder: Finder, path: str) -> str | None:
@@ -5609,7 +5700,7 @@ def inventory_of(folder: str) -> Inventory:
             broken_links.append(name)
         elif found_type == stat.S_IFREG:
             files.append(name)
-        elif found_type == stat.S_IFDIR and real_path_of(path) != path:  # `islink` misses a Windows junction
+        elif found_type == stat.S_IFDIR and is_link(path):
             folder_links.append(name)
         elif found_type == stat.S_IFDIR:
             require_depth_within_limit(f"{name}/")
@@ -5810,7 +5901,7 @@ def untrusted_links_on_the_way(finder: Finder, stray: Stray, missing: list[str],
 def links_out_of(folder: str, names: Iterable[str]) -> list[str]:
     """Return the names that are symlinks to a file outside the folder."""
     real_folder = real_path_of(folder)
-    links = [name for name in names if os.path.islink(path_of(folder, name))]
+    links = [name for name in names if is_link(path_of(folder, name))]
     return [name for name in links if not lies_in(real_path_of(path_of(folder, name)), real_folder)]
 
 
@@ -5832,8 +5923,8 @@ def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
     A checkout that also holds the destination, such as a whole ~/.claude, does not count.
     """
     real = real_path_of(stray.path)
-    checkout = locate_project(real).checkout
-    if holds_any(checkout, ".git") and not lies_in(real_path_of(stray.destination), checkout):
+    checkout = checkout_of(real)
+    if is_in_git(real) and not lies_in(real_path_of(stray.destination), checkout):
         if checkout == real:
             return "is a git checkout"
         return f"lies in the git checkout {checkout}"
@@ -5894,7 +5985,7 @@ def links_in_memory(finder: Finder, strays: Sequence[Stray]) -> Iterator[tuple[R
         folders.update(glob(os.path.join(escape(profile), "projects", "*", "memory")))
     for folder in sorted(folders):
         paths = [entry.path for entry in entries_below(folder, MAX_NOTES, follow_symlinks=False)]
-        for link in filter(os.path.islink, [folder, *paths]):
+        for link in filter(is_link, [folder, *paths]):
             yield Reference(link, holder=folder), link
 
 
@@ -5921,9 +6012,9 @@ def targets_of(path: str) -> Iterator[str]:
         directory, name = os.path.split(path)
         path = os.path.normpath(os.path.join(real_path_of(directory), name))
         yield path
-        if not os.path.islink(path):
+        if not is_link(path):
             break
-        path = os.path.join(os.path.dirname(path), os.readlink(path))
+        path = os.path.join(os.path.dirname(path), link_target(path))
 
 
 # ======================================================================================
@@ -6050,8 +6141,7 @@ def has_sign_of_memory(path: str) -> bool:
 
 def is_own_project(path: str) -> bool:
     """Tell whether the client takes this directory as a project: it is a git checkout's top, or outside git."""
-    project = locate_project(path)
-    return project.start == project.checkout
+    return real_path_of(path) == checkout_of(path)
 
 
 def resolve_argument(finder: Finder, path: str) -> ResolvedArgument:
@@ -6215,7 +6305,7 @@ def require_folder(path: str, needs_index: bool) -> None:
     """
     index = os.path.join(usable_path(path), INDEX)
     if link := dangling_link(index):
-        target = os.readlink(link)
+        target = link_target(link)
         raise ReachError(f"{link} is a symlink to {target}, which is missing; restore that, or point the link anew")
     found_type = file_type(path, follow_symlinks=True)
     if found_type is None and was_retired(path):
@@ -8051,7 +8141,7 @@ def print_outcome(out: Screen, folder: str, outcome: Outcome) -> None:
         action = f"{PAST_TENSE[outcome.action]} "
     state = Phrase(outcome.state, COLOUR_BY_STATE.get(outcome.state))
     out.phrases(Phrase("  "), state, Phrase(f": {action}{shown(outcome.file)}"))
-    if outcome.action and os.path.islink(outcome.file):
+    if outcome.action and is_link(outcome.file):
         out.prose(f"which is a link to {out.file_or_note(folder, real_path_of(outcome.file))}", "yellow", lead="    ")
     if outcome.backup:
         out.line(f"    backup: {shown(outcome.backup)}")
@@ -8727,9 +8817,9 @@ def without_linked_note(error: str, folder: str) -> str:
     """Put "a note" for the name of the note that a folder's index is a symlink to, if it is one, for --show 0."""
     index = os.path.join(folder, INDEX)
     target = real_path_of(index)
-    if not os.path.islink(index) or file_or_note(folder, target) == target:
+    if not is_link(index) or file_or_note(folder, target) == target:
         return error
-    spellings = map(re.escape, [target, os.readlink(index), os.path.basename(target)])
+    spellings = map(re.escape, [target, link_target(index), os.path.basename(target)])
     return re.sub(rf"(?<!\S)(?:{'|'.join(spellings)})", "a note", error)
 
 
@@ -9087,7 +9177,7 @@ def find_displaced(finder: Finder) -> Displaced | None:
 
 def gather_for_hook(options: Options) -> Run:
     """Do a hook's job, and return the run, which is about the conversation's project, under --all too."""
-    finder = Finder(hook_directory())
+    finder = Finder(hook_directory(), in_conversation=True)
     scope = scope_of(finder, options, includes_here=not options.folders)
     places = [place_for_hook(finder, place) for place in scope.places]
     arguments = find_arguments(finder, scope, places)

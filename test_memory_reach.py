@@ -11,7 +11,8 @@ The sections, each under a banner, and their classes:
                  and three seeded properties: Properties, RandomSequences, EditedArchives
     Writing      LinksAndModes, PrivateNotes, Clones, OtherDisks, Faults, ConcurrentWrites
     Finding      TheCurrentProject, Settings, FoldersOutsideTheirProject, EveryFolder, Imports, LinkedSubagents,
-                 Subagents, DeepTrees, OneAnswer, SourceTrees, Guesses, Advice, and a seeded property: RandomHomes
+                 Subagents, DeepTrees, OneAnswer, SourceTrees, Guesses, Advice, Junctions, NetworkPaths,
+                 and a seeded property: RandomHomes
     Screens      Request, Reports, ArchiveScreens, Commands, SeveralFolders, Why
     Programs     Baselines, Listings, Hooks, CommandLine, JsonKeys, Library
     Promises     Trust, which checks the module's docstring against its syntax tree
@@ -30,6 +31,7 @@ import os
 import random
 import re
 import shutil
+import stat
 import subprocess
 import sys
 import tempfile
@@ -42,6 +44,7 @@ import unittest
 from collections import namedtuple
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 import memory_reach
@@ -2216,6 +2219,12 @@ class LinksAndModes(Case):
             self.enter(mock.patch("os.listdir", return_value=[INDEX, "MEMORY-archive-index.md"]))
         self.assert_refused("second name", "archive", folder, "--apply", "--force")
 
+    def test_the_backups_folder_is_private_but_on_windows_inherits_its_rights(self):
+        folder = self.folder(ONE_BURIED)
+        with mock.patch("os.mkdir", wraps=os.mkdir) as mkdir:
+            self.apply(folder)
+        mkdir.assert_called_with(str(folder / BACKUPS), 0o777 if WINDOWS else 0o700)
+
     def test_a_backup_folder_that_is_none_is_refused(self):
         self.assert_refused("not a folder", "archive", self.folder({**ONE_BURIED, BACKUPS: "a file"}), "--apply")
         if os.symlink in LINKS:
@@ -2727,6 +2736,11 @@ class OtherDisks(Case):
             self.assert_round_trip(os.link)
         self.mount_as("ext4")
         self.assertIn("another process wrote", self.cli("archive", self.folder(ONE_BURIED), "--apply", code=2).err)
+
+    def test_one_that_cannot_lock_a_directory_is_named_as_the_cause(self):
+        for code in errno.EISDIR, errno.ENOTSUP, errno.ENOLCK:
+            with mock.patch("fcntl.flock", side_effect=OSError(code, os.strerror(code))):
+                self.assert_refused("cannot lock a directory, as an SMB", "archive", self.folder(ONE_BURIED), "--apply")
 
     def test_one_that_refuses_modes_and_owners(self):
         """As WSL's /mnt/c, and some FUSE mounts."""
@@ -5728,6 +5742,131 @@ class Advice(StrayCase):
         self.cli("check", folder, "--strict", code=0)
 
 
+@posix_only
+class Junctions(StrayCase):
+    """Wine makes no junctions. So symlinks stand in, and the system's answers about them are those of Windows."""
+
+    def setUp(self):
+        super().setUp()
+        real_stat, real_readlink, real_scandir = os.stat, os.readlink, os.scandir
+
+        def is_junction(path):
+            return stat.S_ISLNK(real_stat(path, follow_symlinks=False).st_mode) and not os.path.isfile(path)
+
+        def is_asked_by_us():  # on Windows, `realpath` does follow a junction
+            return sys._getframe(2).f_globals is vars(memory_reach)
+
+        def fake_stat(path, *, follow_symlinks=True, **options):
+            if not follow_symlinks and is_asked_by_us() and is_junction(path):
+                return SimpleNamespace(st_mode=stat.S_IFDIR | 0o777, st_reparse_tag=0xA0000003, st_mtime=0)
+            return real_stat(path, follow_symlinks=follow_symlinks, **options)
+
+        def fake_readlink(path):
+            if is_asked_by_us():
+                return "\\\\?\\" + real_readlink(path)
+            return real_readlink(path)
+
+        def as_on_windows(entry):
+            is_dir = mock.Mock(return_value=entry.is_dir())
+            return SimpleNamespace(name=entry.name, path=entry.path, is_file=entry.is_file, is_dir=is_dir)
+
+        def fake_scandir(path):
+            if is_asked_by_us():
+                return contextlib.nullcontext([as_on_windows(entry) for entry in real_scandir(path)])
+            return real_scandir(path)
+
+        fake_lstat = functools.partial(fake_stat, follow_symlinks=False)
+        self.enter(
+            mock.patch.multiple(os, stat=fake_stat, lstat=fake_lstat, readlink=fake_readlink, scandir=fake_scandir)
+        )
+
+    def test_one_whose_target_is_gone_is_an_error_that_names_it(self):
+        self.project("other")
+        symlink(self.memory_of(self.home), self.root / "gone")
+        self.assert_refused(f"is a symlink to {self.root / 'gone'}, which is missing", "check", "--all")
+
+    def test_after_a_rename_one_shows_that_the_folder_is_synced(self):
+        old = symlink(self.memory_of(self.home / "shop"), self.folder(HEALTHY))
+        self.assertIn("is reached by a symlink", self.cli("check", old, write(self.home / "store", {})).out)
+
+    def test_none_is_entered_for_notes_or_for_backups(self):
+        folder = self.folder(ONE_BURIED)
+        symlink(folder / "sub", self.folder({"private.md": ""}))
+        self.assertEqual(set(self.steps(folder)), {"a.md", "lost.md"})
+        symlink(folder / BACKUPS, self.folder({}))
+        self.assert_refused("is a symlink", "archive", folder, "--apply")
+
+    def test_an_absolute_link_into_a_folder_keeps_it_from_being_retired(self):
+        old = write(self.memory_of(self.home / "gone"), {**HEALTHY, "sub/b.md": ""})
+        self.assertTrue(self.retirements(old))
+        for name in "a.md", "sub":
+            link = symlink(self.memory_of(self.home) / name, old / name)
+            self.assertIn(f"{link} links into it", self.cli("check", old).out)
+            link.unlink()
+
+    def test_a_target_on_a_share_keeps_its_server(self):
+        with mock.patch("os.readlink", return_value=r"\\?\UNC\server\share\a.md"):
+            self.assertEqual(memory_reach.link_target("link"), r"\\server\share\a.md")
+
+
+@windows_only
+class NetworkPaths(FolderCase):
+    """Windows sends the user's credentials to a share that is opened. Here that is only recorded."""
+
+    SHARE = r"\\127.0.0.1\share"
+    SPELLINGS = (SHARE, "//127.0.0.1/share", r"\\?\UNC\127.0.0.1\share", r"\\.\UNC\127.0.0.1\share")
+
+    def setUp(self):
+        super().setUp()
+        self.clone = write(self.home / "clone", {})
+        os.chdir(self.clone)
+        self.opened = []
+        in_os = ["stat", "lstat", "open", "listdir", "scandir"]
+        in_os_path = ["exists", "lexists", "isdir", "isfile", "realpath"]
+        for module, names in (os, in_os), (os.path, in_os_path):
+            for name in names:
+                self.enter(mock.patch.object(module, name, self.recording(getattr(module, name))))
+
+    def recording(self, call):
+        def recorded(path, *args, **options):
+            if "127.0.0.1" in str(path) and str(path).startswith(("\\", "/")):
+                self.opened.append(path)
+                path = self.root / "nothing"
+            return call(path, *args, **options)
+
+        return recorded
+
+    def assert_not_opened(self, file):
+        for args in ["check"], ["check", "--all"], ["archive", self.clone]:
+            self.assertIn(f"warning: {file}: it leads to the network path", self.cli(*args).err)
+        self.assertEqual(self.opened, [])
+
+    def test_none_is_opened_that_only_a_clones_settings_name(self):
+        for share in self.SPELLINGS:
+            self.settings(self.clone, autoMemoryDirectory=share + "\\memory")
+            self.assert_not_opened(self.clone / ".claude/settings.json")
+
+    def test_nor_one_that_its_git_files_name(self):
+        for file in ".git", "git/commondir", "git/gitdir":
+            write(self.clone, {".git": "gitdir: git", "git/commondir": ".", "git/gitdir": "../.git"})
+            write(self.clone, {file: self.SHARE + "\\repository"})
+            self.assert_not_opened(self.clone / ".git")
+
+    def test_it_is_once_a_conversation_starts_there_or_the_user_names_it(self):
+        self.settings(self.clone, autoMemoryDirectory=self.SHARE + "\\memory")
+        self.assertIsNone(self.hook("check", stdin=""))
+        self.assertTrue(self.opened)
+        self.settings(self.home, autoMemoryDirectory=self.SHARE + "\\memory")
+        self.assertNotIn("network", self.cli("check").err)
+        self.settings(self.home)
+        write(self.memory_of(self.clone).parent, {"first.jsonl": ""})
+        self.assertIn(f"would keep it in {self.SHARE}", self.cli("check").err)
+
+    def test_a_long_local_path_is_none(self):
+        self.settings(self.clone, autoMemoryDirectory="\\\\?\\" + str(write(self.clone / "notes", HEALTHY)))
+        self.assertEqual(self.cli("check", code=0).err, "")
+
+
 # ======================================================================================
 # Screens: what a person reads and pastes
 # ======================================================================================
@@ -6804,8 +6943,8 @@ class CommandLine(Case):
         self.assertEqual(self.with_closed_pipe("stderr", "check", folder / "typo"), (2, b""))
 
     def test_a_report_that_cannot_be_printed_is_an_error(self):
-        full_disk = mock.Mock(encoding="utf-8", isatty=lambda: False)
-        full_disk.write.side_effect = OSError(errno.ENOSPC, "Cause")
+        full_disk = io.StringIO()
+        full_disk.write = mock.Mock(side_effect=OSError(errno.ENOSPC, "Cause"))
         errors = io.StringIO()
         with mock.patch.multiple(sys, stdout=full_disk, stderr=errors):
             self.assertEqual(memory_reach.main(["check", str(self.folder(HEALTHY))]), 2)
@@ -6963,7 +7102,7 @@ ALLOWED_ANYWHERE = {
     | {"O_RDONLY", "close", "fstat", "getcwd", "geteuid", "listdir", "lstat", "read", "readlink", "scandir", "stat"}
     | {"DirEntry", "W_OK", "access", "get_exec_path", "major", "minor", "strerror"},
     "os.path": {"abspath", "basename", "dirname", "expanduser", "isabs", "join", "normpath"}
-    | {"exists", "isdir", "isfile", "islink", "lexists", "realpath", "samestat", "split"},
+    | {"exists", "isdir", "isfile", "lexists", "realpath", "samestat", "split"},
     "posixpath": {"dirname", "join", "normpath"},
     "sys": {"executable", "getfilesystemencodeerrors", "maxsize", "platform", "version_info"},
     "time": {"localtime", "monotonic", "sleep", "strftime"},
