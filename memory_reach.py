@@ -4990,15 +4990,9 @@ class Finder:
         self.has_project_marks = cache(has_project_marks)
         self.projects_holding = cache(self._projects_holding)
         self.survey = cache(partial(survey_machine, self))  # made once, and only if it is needed
-        self.left_behind = cache(partial(folders_left_behind, self))
         self.all_folders = cache(partial(all_folders, self))
         self.place_of = cache(partial(place_of, self))
         self.importer_of = cache(partial(importer_of, self))
-        # One old folder may be compared with many projects' folders, and many old ones with one project's.
-        self.folders_by_name = cache(partial(folders_by_name, self))
-        self.notes_in = cache(notes_in)
-        self.inventory_of = cache(inventory_of)
-        self.lines_of = cache(lines_of)
 
     def _used_from(self, start: str) -> MemoryUse:
         """Return the memory folder of a conversation that starts in this directory.
@@ -5514,6 +5508,21 @@ class LeftBehind(NamedTuple):
     orphans: list[Orphan]
 
 
+class StraySearch:
+    """Caches what one run reads in order to find strays, and to compare each with its destination.
+
+    One old folder may be compared with many projects' folders, and many old ones with one project's.
+    """
+
+    def __init__(self, finder: Finder) -> None:
+        self.finder = finder
+        self.left_behind = cache(partial(folders_left_behind, finder))
+        self.folders_by_name = cache(partial(folders_by_name, finder))
+        self.notes_in = cache(notes_in)
+        self.inventory_of = cache(inventory_of)
+        self.lines_of = cache(lines_of)
+
+
 def folders_left_behind(finder: Finder) -> LeftBehind:
     """Sort the default folders that nothing uses into strays, whose destination is known, and orphans."""
     strays = {}
@@ -5542,50 +5551,51 @@ def last_written(folder: str) -> float:
     return 0
 
 
-def strays_of(finder: Finder, directory: str) -> list[Stray]:
+def strays_of(search: StraySearch, directory: str) -> list[Stray]:
     """Return the folders that a project is known to have left behind, and then those that it may have."""
-    return [*known_strays_of(finder, directory), *guesses_for(finder, directory)]
+    return [*known_strays_of(search, directory), *guesses_for(search, directory)]
 
 
-def known_strays_of(finder: Finder, directory: str) -> list[Stray]:
-    root = finder.project_of(directory).root
-    return [stray for stray in finder.left_behind().strays.values() if stray.project == root]
+def known_strays_of(search: StraySearch, directory: str) -> list[Stray]:
+    root = search.finder.project_of(directory).root
+    return [stray for stray in search.left_behind().strays.values() if stray.project == root]
 
 
-def strays_for_hook(finder: Finder, directory: str) -> list[Stray]:
+def strays_for_hook(search: StraySearch, directory: str) -> list[Stray]:
     """Return the left-behind folders that a hook should report for this project.
 
     A hook runs at every start, so it guesses only in the first conversation. Later it looks for known strays only
     if another folder's slug starts like the project's.
     """
+    finder = search.finder
     if finder.is_first_conversation(directory):
-        return strays_of(finder, directory)
+        return strays_of(search, directory)
     project = finder.project_of(directory)
     own_slugs = every_slug_of(project.checkout) + every_slug_of(project.root)
     own_starts = tuple(slug[:MAX_SLUG] for slug in own_slugs)
     related = {folder for folder, slug in finder.default_folders.items() if slug.startswith(own_starts)}
     if related <= {finder.memory_of_project(directory).path}:
         return []
-    return known_strays_of(finder, directory)
+    return known_strays_of(search, directory)
 
 
-def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
+def guesses_for(search: StraySearch, directory: str) -> Iterator[Stray]:
     """Yield the folders without a project that this one may have left behind: those of its name, or from beside it.
 
     A folder counts only while it holds something that the project's folder lacks.
     """
-    root = finder.project_of(directory).root
+    root = search.finder.project_of(directory).root
     if same_file(root, os.path.expanduser("~")):
         return
-    own = finder.memory_of_project(directory).path
+    own = search.finder.memory_of_project(directory).path
     parent = os.path.dirname(root)
     name_slugs = slug_endings_of(root)
     parent_slugs = tuple(slug[:MAX_SLUG] for slug in every_slug_of(os.path.join(parent, "")))
     # After a rename, the old index is newer than the project itself, and older than the notes of its new folder.
     project_began = cache(partial(time_of_oldest_file, root))
-    notes_began = cache(partial(time_of_first_own_note, finder, own))
+    notes_began = cache(partial(time_of_first_own_note, search, own))
     inner_slugs = cache(partial(slugs_of_repositories_in, root))
-    for orphan in finder.left_behind().orphans:
+    for orphan in search.left_behind().orphans:
         was_nearby = orphan.slug.startswith(parent_slugs) and not orphan.slug.endswith(inner_slugs())
         if orphan.slug.endswith(name_slugs):
             clue = SAME_NAME
@@ -5593,8 +5603,8 @@ def guesses_for(finder: Finder, directory: str) -> Iterator[Stray]:
             clue = SAME_PARENT
         else:
             continue
-        if has_anything_to_bring_over(finder, orphan.path, own):
-            yield Stray(orphan.path, own, root, clue, len(finder.notes_in(orphan.path)), orphan.written)
+        if has_anything_to_bring_over(search, orphan.path, own):
+            yield Stray(orphan.path, own, root, clue, len(search.notes_in(orphan.path)), orphan.written)
 
 
 def slug_endings_of(directory: str) -> tuple[str, ...]:
@@ -5626,24 +5636,24 @@ def time_of_oldest_file(directory: str) -> float:
     return min(map(modification_time, paths), default=NEVER)
 
 
-def time_of_first_own_note(finder: Finder, folder: str) -> float:
+def time_of_first_own_note(search: StraySearch, folder: str) -> float:
     """Return the modification time of a folder's oldest note, or NEVER.
 
     A note copied from another folder is skipped, since it has kept that folder's date.
     """
-    dated = [(modification_time(path_of(folder, name)), name) for name in finder.notes_in(folder)]
+    dated = [(modification_time(path_of(folder, name)), name) for name in search.notes_in(folder)]
     for written, name in sorted(dated):
-        if not is_copy_from_another_folder(finder, folder, name):
+        if not is_copy_from_another_folder(search, folder, name):
             return written
     return NEVER
 
 
-def is_copy_from_another_folder(finder: Finder, folder: str, note: str) -> bool:
+def is_copy_from_another_folder(search: StraySearch, folder: str, note: str) -> bool:
     """Tell whether another memory folder has a note of this name, all of whose text is in this folder's note."""
     own_identity = identity(folder)
     top_name = note.partition("/")[0]
-    others = (other for key, other in finder.folders_by_name().get(top_name, ()) if key != own_identity)
-    return any(is_merged(finder, folder, other, note) for other in others)
+    others = (other for key, other in search.folders_by_name().get(top_name, ()) if key != own_identity)
+    return any(is_merged(search, folder, other, note) for other in others)
 
 
 def folders_by_name(finder: Finder) -> dict[str, list[tuple[str, str]]]:
@@ -5717,26 +5727,26 @@ def lines_of(folder: str, name: str) -> list[str]:
     return [line.rstrip() for line in lines if line.strip()]
 
 
-def missing_files(finder: Finder, old: str, new: str) -> Iterator[str]:
+def missing_files(search: StraySearch, old: str, new: str) -> Iterator[str]:
     """Yield the files of the old folder that the new one lacks.
 
     An index or archive with nothing of the user's is skipped.
     """
-    for name in finder.inventory_of(old).files:
-        if name in (INDEX, ARCHIVE) and not finder.lines_of(old, name):  # it holds nothing of the user's
+    for name in search.inventory_of(old).files:
+        if name in (INDEX, ARCHIVE) and not search.lines_of(old, name):  # it holds nothing of the user's
             continue
         if not holds_any(new, to_disk(name)):
             yield name
 
 
-def differing_files(finder: Finder, old: str, new: str) -> Iterator[str]:
+def differing_files(search: StraySearch, old: str, new: str) -> Iterator[str]:
     """Yield the files that both folders have, where the new version lacks something of the old."""
-    for name in finder.inventory_of(old).files:
-        if holds_any(new, to_disk(name)) and not is_merged(finder, old, new, name):
+    for name in search.inventory_of(old).files:
+        if holds_any(new, to_disk(name)) and not is_merged(search, old, new, name):
             yield name
 
 
-def is_merged(finder: Finder, old: str, new: str, name: str) -> bool:
+def is_merged(search: StraySearch, old: str, new: str, name: str) -> bool:
     """Tell whether the new folder's file has the old one's bytes or, in Markdown, all its lines in their order.
 
     If either cannot be read, say no.
@@ -5746,19 +5756,19 @@ def is_merged(finder: Finder, old: str, new: str, name: str) -> bool:
     try:
         if not is_markdown(name):
             return cmp(path_of(old, name), path_of(new, name), shallow=False)
-        remaining = iter(finder.lines_of(new, name))  # each search goes on from where the last one ended
-        return all(line in remaining for line in finder.lines_of(old, name))
+        remaining = iter(search.lines_of(new, name))  # each search goes on from where the last one ended
+        return all(line in remaining for line in search.lines_of(old, name))
     except FAILURES:
         return False
 
 
-def has_anything_to_bring_over(finder: Finder, old: str, new: str) -> bool:
+def has_anything_to_bring_over(search: StraySearch, old: str, new: str) -> bool:
     """Tell whether the old folder has anything left to copy or merge into the new one.
 
     If it cannot be read, say yes.
     """
     try:
-        return any(missing_files(finder, old, new)) or any(differing_files(finder, old, new))
+        return any(missing_files(search, old, new)) or any(differing_files(search, old, new))
     except FAILURES:
         return True
 
@@ -5818,11 +5828,12 @@ class Handover(NamedTuple):
         return bool(self.missing or self.differing)
 
 
-def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory) -> Handover:
+def handover_of(search: StraySearch, stray: Stray, references: ReferencesByDirectory) -> Handover:
     """Compare a left-behind folder with its destination, and work out what is left to copy or merge.
 
     Also decide whether the old folder may be moved to .retired/.
     """
+    finder = search.finder
     if lies_in(real_path_of(stray.destination), real_path_of(stray.path)):
         raise ReachError(
             f"it cannot be copied to {stray.destination}, which lies inside it; set {FOLDER_SETTING} elsewhere"
@@ -5836,11 +5847,11 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
     used_by = finder.place_of(stray.path).imported_by
     if uses := uses_of(finder, stray.path):
         used_by = uses[0].project or "every project"
-    missing = list(missing_files(finder, stray.path, stray.destination))
-    differing = list(differing_files(finder, stray.path, stray.destination))
+    missing = list(missing_files(search, stray.path, stray.destination))
+    differing = list(differing_files(search, stray.path, stray.destination))
     top_names = {to_disk(name.partition("/")[0]) for name in missing}
     may_fall_short = holds_any(stray.destination, *top_names)
-    untrusted = untrusted_links_on_the_way(finder, stray, missing, needs_agent=bool(differing) or may_fall_short)
+    untrusted = untrusted_links_on_the_way(search, stray, missing, needs_agent=bool(differing) or may_fall_short)
     if INDEX in differing and not untrusted:  # the advice for an untrusted link comes first
         require_mergeable_indexes(old, Folder(Place(stray.destination), "bytes"))
     samples = []
@@ -5853,10 +5864,10 @@ def handover_of(finder: Finder, stray: Stray, references: ReferencesByDirectory)
     return Handover(
         stray=stray,
         used_by=used_by,
-        synced_as=sign_of_sync(finder, stray),
-        can_share=not configured_folder_has_notes(finder, stray),
+        synced_as=sign_of_sync(search, stray),
+        can_share=not configured_folder_has_notes(search, stray),
         samples=samples,
-        inventory=finder.inventory_of(stray.path),
+        inventory=search.inventory_of(stray.path),
         missing=missing,
         missing_notes=[name for name in missing if name in old.notes],
         differing=differing,
@@ -5876,19 +5887,21 @@ def require_mergeable_indexes(*folders: Folder) -> None:
             )
 
 
-def configured_folder_has_notes(finder: Finder, stray: Stray) -> bool:
+def configured_folder_has_notes(search: StraySearch, stray: Stray) -> bool:
     """Tell whether a setting makes the destination the project's memory, and it has notes or index lines.
 
     If that setting were changed to share the old folder, no report would find the destination again.
     """
-    starts = finder.possible_starts(stray.project or OUTSIDE_PROJECTS)
-    is_moved = any(finder.settings.effective_at(start)[FOLDER_SETTING].value == stray.destination for start in starts)
-    return is_moved and bool(finder.notes_in(stray.destination) or finder.lines_of(stray.destination, INDEX))
+    starts = search.finder.possible_starts(stray.project or OUTSIDE_PROJECTS)
+    is_moved = any(
+        search.finder.settings.effective_at(start)[FOLDER_SETTING].value == stray.destination for start in starts
+    )
+    return is_moved and bool(search.notes_in(stray.destination) or search.lines_of(stray.destination, INDEX))
 
 
-def untrusted_links_on_the_way(finder: Finder, stray: Stray, missing: list[str], needs_agent: bool) -> list[str]:
+def untrusted_links_on_the_way(search: StraySearch, stray: Stray, missing: list[str], needs_agent: bool) -> list[str]:
     """Return the untrusted symlinks by which the copy, or an agent, could leave the old folder or its destination."""
-    old = finder.inventory_of(stray.path)
+    old = search.inventory_of(stray.path)
     read = links_out_of(stray.path, old.files) + old.broken_links  # the copy's `mkdir` may mend a broken link
     written = {name for file in missing for name in path_and_parents(file) if name}
     links = untrusted_links(stray.path, read)
@@ -5917,7 +5930,7 @@ def untrusted_links_out_of(folder: str) -> list[str]:
     return links_out_of(folder, [from_disk(path).replace(os.sep, "/") for path in paths])
 
 
-def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
+def sign_of_sync(search: StraySearch, stray: Stray) -> str | None:
     """Return words such as "is a git checkout" if the old folder seems to be synced, and a copy would not be.
 
     A checkout that also holds the destination, such as a whole ~/.claude, does not count.
@@ -5928,9 +5941,9 @@ def sign_of_sync(finder: Finder, stray: Stray) -> str | None:
         if checkout == real:
             return "is a git checkout"
         return f"lies in the git checkout {checkout}"
-    if is_linked_folder(default_path_of(finder, stray.path) or stray.path):
+    if is_linked_folder(default_path_of(search.finder, stray.path) or stray.path):
         return "is reached by a symlink"
-    if links_out_of(stray.path, finder.inventory_of(stray.path).files):
+    if links_out_of(stray.path, search.inventory_of(stray.path).files):
         return "has symlinks to files elsewhere"
     return None
 
@@ -6287,7 +6300,7 @@ def likely_memory_of(finder: Finder, project: str) -> str | None:
         return own
     if not may_be_source_tree(project):  # a mere guess is no reason to doubt that this is a memory folder
         return None
-    return next((stray.path for stray in strays_of(finder, project)), None)
+    return next((stray.path for stray in strays_of(StraySearch(finder), project)), None)
 
 
 def may_be_source_tree(path: str) -> bool:
@@ -9001,19 +9014,21 @@ def scope_of_pair(finder: Finder, pair: Stray) -> RunScope:
     return RunScope(places, projects=[], failures=[], without_memory=[], pair=pair)
 
 
-def find_strays(finder: Finder, scope: RunScope, search: Callable[[Finder, str], list[Stray]]) -> list[Stray]:
+def find_strays(
+    search: StraySearch, scope: RunScope, of_project: Callable[[StraySearch, str], list[Stray]]
+) -> list[Stray]:
     """Return the folders that this run should report as left behind, the surest and then the newest first.
 
-    Those are the scope's own folders that another has replaced, and whatever `search` finds for each project.
+    Those are the scope's own folders that another has replaced, and whatever `of_project` finds for each project.
     """
     if scope.pair:
         return [scope.pair]
     strays = {}  # maps each stray as the survey has it to the stray as this run spells it
     for place in scope.places:
-        if place.findings and (known := finder.left_behind().strays.get(identity(place.path))):
+        if place.findings and (known := search.left_behind().strays.get(identity(place.path))):
             strays[known] = known._replace(path=place.path)
     for project in scope.projects:
-        for stray in search(finder, project):
+        for stray in of_project(search, project):
             strays.setdefault(stray, stray)
     return sorted(strays.values(), key=lambda stray: (CLUES.index(stray.guessed_from), -stray.written))
 
@@ -9103,8 +9118,9 @@ class StraySteps(NamedTuple):
     failures: Sequence[Report] = ()
 
 
-def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray]) -> StraySteps:
+def find_steps(search: StraySearch, reports: Sequence[Report], strays: Sequence[Stray]) -> StraySteps:
     """Work out the open steps for each stray that is no guess or, for a single orphan, how to retire it."""
+    finder = search.finder
     audits = [report.audit for report in reports if report.audit]
     may_retire = not any(report.error for report in reports)  # a failed argument may be the mistyped new directory
     is_one_orphan = len(audits) == 1 and NO_PROJECT in audits[0].findings and not strays
@@ -9119,7 +9135,7 @@ def find_steps(finder: Finder, reports: Sequence[Report], strays: Sequence[Stray
     failures = []
     for stray in sure:
         try:
-            handovers.append(handover_of(finder, stray, references))
+            handovers.append(handover_of(search, stray, references))
         except FAILURES as failure:
             failures.append(failure_report(stray.path, failure))
     if not may_retire:
@@ -9190,7 +9206,7 @@ def gather_for_hook(options: Options) -> Run:
         arguments=arguments,
         row_names={},
         warnings=find_warnings(finder, scope, options),
-        strays=find_strays(finder, scope, strays_for_hook),
+        strays=find_strays(StraySearch(finder), scope, strays_for_hook),
         displaced=find_displaced(finder),
     )
 
@@ -9220,16 +9236,17 @@ def visit_folders(options: Options, baseline: dict[str, Snapshot] | None) -> Run
         job = archive_report
     reports = scope.failures + scope.without_memory + report_on_each(job, scope.places, options)
 
+    search = StraySearch(finder)
     strays: list[Stray] = []
     unchecked: list[Place] = []
     subagents: list[Place] = []
     steps = StraySteps()
     if options.command == "check":
-        strays = find_strays(finder, scope, strays_of)
+        strays = find_strays(search, scope, strays_of)
         unchecked = find_unchecked(finder, scope, options)
         subagents = find_subagents(finder, scope, scope.places + unchecked)
     if options.command == "check" and not (options.all or options.json or options.why):
-        steps = find_steps(finder, reports, strays)
+        steps = find_steps(search, reports, strays)
         reports += steps.failures
 
     searched: list[str] = []
