@@ -56,54 +56,62 @@ or with --force.
 No other file is written. Commands that it prints, such as `cp`, are for you to run: nothing here starts
 a process or opens a socket.
 
-The sections follow, each under a banner with exactly this title. Only the four called "Writing" change the
-disk, and only `archive` leads to the functions there that do.
+The file has three parts. Part 1 holds all that writes, in its four sections called "Writing", and only
+`archive` leads there. It can be audited alone, as a part uses only the parts above it. The exceptions are
+these calls from Part 1 into Part 2, which only reads:
+    is_users_own       whether a folder's symlinks can be trusted
+    place_to_work_on   which folder a caller means, and what loads it
 
+Each part and each section has a banner with exactly this title:
+
+Part 1, one folder: audit it and repair it
     Limits and fixed names
     Public types
     The job: check, archive, the cut, the walk and the plan
-    Writing, part 1: the lock, the refusals and the one writer
-    Writing, part 2: one file at a time
-    Writing, part 3: backups
-    Writing, part 4: all that differs between platforms
+    Writing: the lock, the refusals and the one writer
+    Writing: one file at a time
+    Writing: backups
+    Writing: all that differs between platforms
     Errors, retries and counting
     Reading a folder
     A note's frontmatter (pure): read line by line, since many real notes are not valid YAML
     Names and links: which files a text names
-    The archive's text, part 1: what we write
-    The archive's text, part 2: whose each line is
+    The archive's text: what we write
+    The archive's text: whose each line is
     Who may read the archive
     The pointer line, and the preview of a plan
-    Findings, part 1: their wording
-    Findings, part 2: the index's links
-    Findings, part 3: the cut and the files
-    The client's ways, part 1 (pure): how it reads an index and what it drops, as measured
-    The client's ways, part 2: projects and their slugs
-    The client's ways, part 3: settings
-    The client's ways, part 4: an index that CLAUDE.md imports
-    The client's ways, part 5: which folder a conversation uses
-    The client's ways, part 6: how a folder loads
-    The client's ways, part 7: every folder on the machine
-    Memory that a project left behind, part 1: which folders those are
-    Memory that a project left behind, part 2: what one folder has and another lacks
-    Memory that a project left behind, part 3: the steps that are still open
+    Findings: their wording
+    Findings: the index's links
+    Findings: the cut and the files
+    The client's ways (pure): how it reads an index and what it drops, as measured
+Part 2, the machine: where the folders are, and what loads them
+    The client's ways: projects and their slugs
+    The client's ways: settings
+    The client's ways: an index that CLAUDE.md imports
+    The client's ways: which folder a conversation uses
+    The client's ways: how a folder loads
+    The client's ways: every folder on the machine
+    Memory that a project left behind: which folders those are
+    Memory that a project left behind: what one folder has and another lacks
+    Memory that a project left behind: the steps that are still open
     What a person means by a path
+Part 3, the program: reports, hooks and the command line
     Baselines and listings
     Why a note is where it is
-    Reports, part 1: what was asked, and what came of it
-    Reports, part 2: the screen, and rows that fit it
-    Reports, part 3: commands and requests to paste
-    Reports, part 4: `check` on one folder
-    Reports, part 5: `check` on several folders
-    Reports, part 6: memory that a project left behind
-    Reports, part 7: the whole of `check`, and what to type next
-    Reports, part 8: `archive`
-    Reports, part 9: JSON
-    Reports, part 10: hooks
-    Command line, part 1: the arguments
-    Command line, part 2: the job for each folder
-    Command line, part 3: what a run is about, and all that it gathers
-    Command line, part 4: output, exit codes and `main`
+    Reports: what was asked, and what came of it
+    Reports: the screen, and rows that fit it
+    Reports: commands and requests to paste
+    Reports: `check` on one folder
+    Reports: `check` on several folders
+    Reports: memory that a project left behind
+    Reports: the whole of `check`, and what to type next
+    Reports: `archive`
+    Reports: JSON
+    Reports: hooks
+    Command line: the arguments
+    Command line: the job for each folder
+    Command line: what a run is about, and all that it gathers
+    Command line: output, exit codes and `main`
 """
 
 from __future__ import annotations
@@ -152,6 +160,10 @@ __all__ = [
     "main",
 ]
 __version__ = "0.8.0"
+
+########################################################################################
+# Part 1, one folder: audit it and repair it
+########################################################################################
 
 # ======================================================================================
 # Limits and fixed names
@@ -626,7 +638,7 @@ def plan_archive(folder: Folder, unit: Unit) -> Plan:
 
 
 # ======================================================================================
-# Writing, part 1: the lock, the refusals and the one writer
+# Writing: the lock, the refusals and the one writer
 # ======================================================================================
 
 
@@ -1002,7 +1014,7 @@ class Writer:
 
 
 # ======================================================================================
-# Writing, part 2: one file at a time
+# Writing: one file at a time
 # ======================================================================================
 
 
@@ -1168,7 +1180,7 @@ def grow_in_place(file: BinaryIO, path: str, old: bytes, new: bytes) -> None:
 
 
 # ======================================================================================
-# Writing, part 3: backups
+# Writing: backups
 # ======================================================================================
 
 
@@ -1281,7 +1293,7 @@ def tidy_backups(folder: Folder, changes: list[Change]) -> None:
 
 
 # ======================================================================================
-# Writing, part 4: all that differs between platforms
+# Writing: all that differs between platforms
 # ======================================================================================
 
 
@@ -2515,7 +2527,7 @@ class Prefilter:
 
 
 # ======================================================================================
-# The archive's text, part 1: what we write
+# The archive's text: what we write
 # ======================================================================================
 
 
@@ -2684,7 +2696,7 @@ def with_others_text(own_text: str, old_lines: Iterable[ArchiveLine]) -> bytes:
 
 
 # ======================================================================================
-# The archive's text, part 2: whose each line is
+# The archive's text: whose each line is
 # ======================================================================================
 
 
@@ -3267,7 +3279,7 @@ def preview(folder: Folder, plan: Plan, undo: bool, will_apply: bool) -> Archive
 
 
 # ======================================================================================
-# Findings, part 1: their wording
+# Findings: their wording
 # ======================================================================================
 
 
@@ -3359,6 +3371,17 @@ NOT_AN_INDEX = new_finding(
 )
 
 
+class Obstacle(NamedTuple):
+    """What keeps a folder from loading, and what to do about it."""
+
+    cause: str
+    advice: str
+
+    def as_finding(self) -> Finding:
+        """Return this obstacle as a `stranded` finding."""
+        return new_finding("stranded", f"nothing loads these notes, as {self.cause}", self.advice)
+
+
 def repeatable_finding(code: Code, file: str, line: int | None, text: str) -> Finding:
     """Build one finding of a code in WORDING_BY_CODE. It is marked private, as it may name a note."""
     wording = WORDING_BY_CODE[code]
@@ -3403,7 +3426,7 @@ def can_archive_help(findings: Collection[Finding]) -> bool:
 
 
 # ======================================================================================
-# Findings, part 2: the index's links
+# Findings: the index's links
 # ======================================================================================
 
 
@@ -3604,7 +3627,7 @@ def dead_link_findings(folder: Folder, dead: list[IndexLink]) -> Iterator[Findin
 
 
 # ======================================================================================
-# Findings, part 3: the cut and the files
+# Findings: the cut and the files
 # ======================================================================================
 
 
@@ -3773,7 +3796,7 @@ def reach_by_other_unit(folder: Folder) -> Reach | None:
 
 
 # ======================================================================================
-# The client's ways, part 1 (pure): how it reads an index and what it drops, as measured
+# The client's ways (pure): how it reads an index and what it drops, as measured
 # ======================================================================================
 
 
@@ -4112,8 +4135,12 @@ def number_parts(pieces: Iterable[tuple[Zone, str]], room: int, codec: str) -> l
     return [part for part in parts if part.text]
 
 
+########################################################################################
+# Part 2, the machine: where the folders are, and what loads them
+########################################################################################
+
 # ======================================================================================
-# The client's ways, part 2: projects and their slugs
+# The client's ways: projects and their slugs
 # ======================================================================================
 
 
@@ -4331,7 +4358,7 @@ def directory_with_hash(slug: str, tops: SlugMatches) -> SlugMatches:
 
 
 # ======================================================================================
-# The client's ways, part 3: settings
+# The client's ways: settings
 # ======================================================================================
 
 MANAGED_DIRECTORY = {
@@ -4649,17 +4676,6 @@ def guess_for_outdated_setting(moved: Setting) -> str | None:
     return None
 
 
-class Obstacle(NamedTuple):
-    """What keeps a folder from loading, and what to do about it."""
-
-    cause: str
-    advice: str
-
-    def as_finding(self) -> Finding:
-        """Return this obstacle as a `stranded` finding."""
-        return new_finding("stranded", f"nothing loads these notes, as {self.cause}", self.advice)
-
-
 def is_on(variable: Setting) -> bool:
     """Tell whether an environment variable is set to a word that the client takes for true."""
     return variable.value.strip().lower() in TRUE_WORDS
@@ -4714,7 +4730,7 @@ def distrusts_folder_setting(effective: EffectiveSettings) -> bool:
 
 
 # ======================================================================================
-# The client's ways, part 4: an index that CLAUDE.md imports
+# The client's ways: an index that CLAUDE.md imports
 # ======================================================================================
 
 
@@ -4897,7 +4913,7 @@ def importer_among(imports: Iterable[Import], index: str) -> str | None:
 
 
 # ======================================================================================
-# The client's ways, part 5: which folder a conversation uses
+# The client's ways: which folder a conversation uses
 # ======================================================================================
 
 
@@ -5171,7 +5187,7 @@ class Finder:
 
 
 # ======================================================================================
-# The client's ways, part 6: how a folder loads
+# The client's ways: how a folder loads
 # ======================================================================================
 
 
@@ -5425,7 +5441,7 @@ def replaced_folder_finding(finder: Finder, start: str) -> Finding:
 
 
 # ======================================================================================
-# The client's ways, part 7: every folder on the machine
+# The client's ways: every folder on the machine
 # ======================================================================================
 
 
@@ -5483,7 +5499,7 @@ def other_profiles(settings: Settings) -> list[str]:
 
 
 # ======================================================================================
-# Memory that a project left behind, part 1: which folders those are
+# Memory that a project left behind: which folders those are
 # ======================================================================================
 
 
@@ -5683,7 +5699,7 @@ def notes_in(folder: str) -> list[str]:
 
 
 # ======================================================================================
-# Memory that a project left behind, part 2: what one folder has and another lacks
+# Memory that a project left behind: what one folder has and another lacks
 # ======================================================================================
 
 
@@ -5774,7 +5790,7 @@ def has_anything_to_bring_over(search: StraySearch, old: str, new: str) -> bool:
 
 
 # ======================================================================================
-# Memory that a project left behind, part 3: the steps that are still open
+# Memory that a project left behind: the steps that are still open
 # ======================================================================================
 
 
@@ -6403,6 +6419,10 @@ def is_new_project(finder: Finder, resolution: ResolvedArgument, old: Place) -> 
     return is_repository_with_index and NO_PROJECT in old.findings and not is_known_folder(finder, resolution.path)
 
 
+########################################################################################
+# Part 3, the program: reports, hooks and the command line
+########################################################################################
+
 # ======================================================================================
 # Baselines and listings
 # ======================================================================================
@@ -6704,7 +6724,7 @@ def trace_note(folder: Folder, asked: str) -> NoteTrace:
 
 
 # ======================================================================================
-# Reports, part 1: what was asked, and what came of it
+# Reports: what was asked, and what came of it
 # Nothing above prints or exits.
 # ======================================================================================
 
@@ -6807,7 +6827,7 @@ def problem_text(problem: Problem) -> str:
 
 
 # ======================================================================================
-# Reports, part 2: the screen, and rows that fit it
+# Reports: the screen, and rows that fit it
 # ======================================================================================
 
 
@@ -7071,7 +7091,7 @@ def folders_text(run: Run, number: int) -> str:
 
 
 # ======================================================================================
-# Reports, part 3: commands and requests to paste
+# Reports: commands and requests to paste
 # ======================================================================================
 
 
@@ -7241,7 +7261,7 @@ def merge_request(options: Options, stray: Stray, argument: str) -> str:
 
 
 # ======================================================================================
-# Reports, part 4: `check` on one folder
+# Reports: `check` on one folder
 # ======================================================================================
 
 
@@ -7469,7 +7489,7 @@ def print_in_short(out: Screen, audit: Audit, unit: Unit) -> None:
 
 
 # ======================================================================================
-# Reports, part 5: `check` on several folders
+# Reports: `check` on several folders
 # ======================================================================================
 
 
@@ -7615,7 +7635,7 @@ def print_baseline_diffs(out: Screen, diffs: Sequence[BaselineDiff]) -> None:
 
 
 # ======================================================================================
-# Reports, part 6: memory that a project left behind
+# Reports: memory that a project left behind
 # ======================================================================================
 
 
@@ -7823,7 +7843,7 @@ def retire_step(out: Screen, retirement: Retirement, advice: str) -> AdviceStep:
 
 
 # ======================================================================================
-# Reports, part 7: the whole of `check`, and what to type next
+# Reports: the whole of `check`, and what to type next
 # ======================================================================================
 
 
@@ -8048,7 +8068,7 @@ def in_reach_text(notes: int) -> str:
 
 
 # ======================================================================================
-# Reports, part 8: `archive`
+# Reports: `archive`
 # ======================================================================================
 
 
@@ -8349,7 +8369,7 @@ def print_archive_report(out: Screen, options: Options, run: Run) -> None:
 
 
 # ======================================================================================
-# Reports, part 9: JSON
+# Reports: JSON
 # ======================================================================================
 
 
@@ -8434,7 +8454,7 @@ def run_json(run: Run) -> Json:
 
 
 # ======================================================================================
-# Reports, part 10: hooks
+# Reports: hooks
 # ======================================================================================
 
 
@@ -8641,7 +8661,7 @@ def hook_json(options: Options, run: Run) -> Json:
 
 
 # ======================================================================================
-# Command line, part 1: the arguments
+# Command line: the arguments
 # ======================================================================================
 
 
@@ -8773,7 +8793,7 @@ def require_sensible_options(parser: Parser, options: Options) -> None:
 
 
 # ======================================================================================
-# Command line, part 2: the job for each folder
+# Command line: the job for each folder
 # ======================================================================================
 
 
@@ -8935,7 +8955,7 @@ def progress_line(total: int) -> Iterator[Callable[[int], None]]:
 
 
 # ======================================================================================
-# Command line, part 3: what a run is about, and all that it gathers
+# Command line: what a run is about, and all that it gathers
 # ======================================================================================
 
 
@@ -9303,7 +9323,7 @@ def gather_or_report_failure(gather: Callable[[Options], Run], options: Options)
 
 
 # ======================================================================================
-# Command line, part 4: output, exit codes and `main`
+# Command line: output, exit codes and `main`
 # ======================================================================================
 
 

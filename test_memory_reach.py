@@ -20,6 +20,7 @@ The sections, each under a banner, and their classes:
 """
 
 import ast
+import bisect
 import contextlib
 import errno
 import functools
@@ -7242,9 +7243,32 @@ class Trust(unittest.TestCase):
         self.assertIn("check", self.who_can_write(spoiled))
 
     def test_the_map_in_the_docstring_has_each_banners_title_in_order(self):
-        titles = re.findall(r"(?m)^# =+\n# (.*)", self.SOURCE)
-        the_map = self.SOURCE.split('"""')[1].rpartition("\n\n")[2]
-        self.assertEqual(textwrap.dedent(the_map).splitlines(), titles)
+        titles = re.findall(r"(?m)^#(?: =+|#+)\n# (\w.*)", self.SOURCE)
+        the_map = memory_reach.__doc__.rpartition("\n\n")[2]
+        self.assertEqual([line.strip() for line in the_map.splitlines()], titles)
+
+    def uses_of_later_parts(self, source):
+        """The names that are used in one part of the module and defined in a later one."""
+        starts = [source.count("\n", 0, banner.start()) for banner in re.finditer(r"(?m)^# Part \d", source)]
+        self.assertEqual(len(starts), 3)
+        tree = ast.parse(source)
+        part_by_name = {}
+        for node in tree.body:
+            if isinstance(node, (ast.FunctionDef, ast.ClassDef)):
+                part_by_name[node.name] = bisect.bisect(starts, node.lineno)
+            elif isinstance(node, (ast.Assign, ast.AnnAssign)):
+                part_by_name[ast.unparse(node).split()[0].rstrip(":")] = bisect.bisect(starts, node.lineno)
+        names = [node for node in ast.walk(tree) if isinstance(node, ast.Name)]
+        return {name.id for name in names if part_by_name.get(name.id, 0) > bisect.bisect(starts, name.lineno)}
+
+    def test_the_map_names_each_call_into_a_later_part(self):
+        listed = memory_reach.__doc__.partition("which only reads:\n")[2].partition("\n\n")[0]
+        calls = {"is_users_own", "place_to_work_on"}
+        self.assertEqual({line.split()[0] for line in listed.splitlines()}, calls)
+        self.assertEqual(self.uses_of_later_parts(self.SOURCE), calls)
+        line = "    yield from encoding_findings(folder)\n"
+        spoiled = self.SOURCE.replace(line, line + "    our_command(PROGRAM)\n")
+        self.assertEqual(self.uses_of_later_parts(spoiled) - calls, {"our_command", "PROGRAM"})
 
     def test_no_write_comes_below_the_writing_sections(self):
         titles = re.findall(r"(?m)^# =+\n# ([\w ]+)", self.SOURCE)
