@@ -1956,7 +1956,7 @@ class Folder:
     def read(self, name: str) -> bytes:
         """Return a note's first MAX_SCAN bytes.
 
-        A note that cannot be read counts as empty, and is added to `unread`.
+        A note that cannot be read counts as empty. It is added to `unread`, unless it is an untrusted symlink.
         """
         try:
             data, self.sizes[name] = read_start(self.path(name), MAX_SCAN)
@@ -5250,11 +5250,11 @@ def default_path_of(finder: Finder, path: str) -> str | None:
 
 
 def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
-    """Work out how a folder loads, and return its Place. Every route asks here, and nowhere else.
+    """Work out how a folder loads on this machine, and return its Place.
 
     It is auto memory if a conversation or a subagent loads it from any start that we know, and then it is cut.
     Otherwise it is imported, or stranded, or unknown, as a copy is. `start`, if given, is a directory whose memory
-    this folder is.
+    this folder is. What holds for one run only, such as that one project does not load it, is the caller's to add.
     """
     index = os.path.join(path, INDEX)
     uses = uses_of(finder, path, start)
@@ -8591,7 +8591,10 @@ def all_news(options: Options, run: Run) -> list[HookNews]:
 
 
 def fit_to_hook_limit(lines: Sequence[str], rest: str) -> str:
-    """Join as many lines as fit in MAX_NEWS, and end with `rest`, formatted with the number of lines left out."""
+    """Join the first line, however long, and as many more as fit in MAX_NEWS.
+
+    If any are left out, end with `rest`, formatted with their number.
+    """
     shown = list(lines[:1])
     room = MAX_NEWS - len(rest.format(len(lines)))
     for line in lines[1:]:
