@@ -19,7 +19,8 @@ Terms that the code uses everywhere:
     orphan     a folder under projects/ whose project is not on this machine; it may be guessed to be a stray
 
 What it reads:
-  - In a memory folder: the index, the archive, every note, their dates, and our own backups.
+  - In a memory folder: the index, the archive, every note, their dates and modes, where its symlinks lead, and
+    our own backups. A hook also reads the index of its conversation.
   - To find folders: the client's settings files (managed, each profile's and project); a project's `.git` file
     and the `commondir` and `gitdir` files that it leads to; the names in the client's directory, in other
     profiles (.claude*) and on the way to each project (for a very long path, also below that); and the
@@ -37,6 +38,7 @@ What it reads:
 What it changes, and only under `archive --apply`:
   - It creates, replaces or removes memory-archive-index.md, and one pointer line in MEMORY.md. If
     another program appends to the index just as it is replaced, that text is appended to the new one.
+    If the archive is a symlink, a removal takes both the link and its target.
   - It first copies each file that it changes to .memory-reach-backups/, which gets the folder's owner and
     a .gitignore. It prunes those copies to each file's first and newest ten, and renames one that undo
     used. What --force replaced, what another program wrote too late, and lines that leave the archive and
@@ -50,8 +52,8 @@ What it changes, and only under `archive --apply`:
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
 
 A clone or a zip file can bring symlinks to any file. So in a folder that is not plainly the user's own (see
-`is_users_own`), a note that is a symlink is never quoted, and an index that is a symlink is changed only by undo
-or with --force.
+`is_users_own`), a note that is a symlink is never quoted, an index that is a symlink is changed only by undo or
+with --force, and an archive that is a symlink is never changed.
 
 No other file is written. Commands that it prints, such as `cp`, are for you to run: nothing here starts
 a process or opens a socket.
@@ -159,7 +161,7 @@ __all__ = [
     "find_folders",
     "main",
 ]
-__version__ = "0.8.0"
+__version__ = "0.9.0"
 
 ########################################################################################
 # Part 1, one folder: audit it and repair it
@@ -8735,7 +8737,11 @@ def build_parsers() -> tuple[Parser, dict[str, Parser]]:
     to_check("--baseline", metavar="REPORT.json", help="fail only on what got worse since this --json report")
     to_check("--prefix", action="append", default=[], metavar="P", help="what a path_prefix matches in a LISTING.json")
     to_archive("--apply", action="store_true", help="write, with backups; without this it is a preview")
-    to_archive("--force", action="store_true", help="replace another's archive file, or edit a symlinked index")
+    to_archive(
+        "--force",
+        action="store_true",
+        help="replace another's archive file, or edit an index whose symlink may have come with a clone",
+    )
     to_archive("--undo", action="store_true", help="take out the archive, and the index line that links to it")
     return parser, commands.choices
 

@@ -94,16 +94,15 @@ EARLIER_SCRIPTS_POINTER = "- [Archive tier](memory-archive-index.md): 9 older no
 
 # The README gives these word for word.
 GITATTRIBUTES = "memory-archive-index.md merge=union"
-INSTALLED_HOOK = """
-{"type": "command", "command": "memory-reach archive --apply --hook"}
-"""
+INSTALLED_HOOK = "memory-reach archive --apply --hook"
 HOOK_SETTINGS = """\
 {"hooks": {"SessionStart": [{"hooks": [
   {"type": "command", "command": "python3 ~/memory_reach.py archive --apply --hook"}
 ]}]}}
 """
 WINDOWS_HOOK = r"""
-{"type": "command", "command": "py", "args": ["-3", "C:\\Users\\you\\memory_reach.py", "archive", "--apply", "--hook"]}
+{"type": "command", "command": "C:\\Users\\you\\AppData\\Local\\Programs\\Python\\Python313\\python.exe",
+ "args": ["C:\\Users\\you\\memory_reach.py", "archive", "--apply", "--hook"]}
 """
 
 ONE_BURIED = {INDEX: "# Memory\n- [a](a.md)\n", "a.md": "first\n", "lost.md": "second\n"}
@@ -6818,7 +6817,7 @@ class Hooks(Case):
 
     def test_the_hook_for_windows_runs_without_a_shell(self):
         memory = write(self.memory_of(self.home), ONE_BURIED)
-        _, _, *args = json.loads(WINDOWS_HOOK)["args"]
+        _, *args = json.loads(WINDOWS_HOOK)["args"]
         run = self.process(*args, env={"CLAUDE_PROJECT_DIR": str(self.home)})
         self.assertIn(str(memory / ARCHIVE), json.loads(run.out)["systemMessage"])
 
@@ -7559,7 +7558,7 @@ class RealClient(RandomHomeCase):
     def test_the_hook_repairs_the_conversation_that_is_starting(self):
         without_shell = json.loads(WINDOWS_HOOK)
         without_shell["command"] = sys.executable
-        without_shell["args"][:2] = [TOOL]
+        without_shell["args"][0] = TOOL
         shutil.copy(TOOL, self.home)
         for settings in HOOK_SETTINGS, json.dumps({"hooks": {"SessionStart": [{"hooks": [without_shell]}]}}):
             write(self.memory_of(self.project), ONE_BURIED)

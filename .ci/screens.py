@@ -21,6 +21,7 @@ from pathlib import Path
 
 TOP = Path(__file__).resolve().parent.parent
 SHOWN_HOME = "/home/me"
+CLONE = "memory_reach"  # the directory in that home where the commands run
 LAST_WRITTEN = datetime(2026, 3, 2, tzinfo=timezone.utc).timestamp()
 API_BURIED = {
     "feedback_no_force_push.md": "Never force-push to a shared branch",
@@ -64,6 +65,7 @@ def fill_home(home: Path) -> None:
     add_project(home, "shop", 22, "".join(f"- [Shop]({note})\n" for note in SHOP_NOTES), SHOP_NOTES)
     (home / "code/shop").rename(home / "code/store")
     shutil.copy(TOP / "memory_reach.py", home)
+    shutil.copytree(TOP / ".example", home / CLONE / ".example")
     (home / "bin").mkdir()
     (home / "bin/memory-reach").symlink_to(home / "memory_reach.py")
 
@@ -77,7 +79,8 @@ def run_in_terminal(command: str, home: Path) -> str:
     environment = {"HOME": str(home), "PATH": path, "COLUMNS": "80", "NO_COLOR": "1", "TZ": "UTC"}
     ours, theirs = pty.openpty()
     output = b""
-    with subprocess.Popen(as_real(command, home), shell=True, cwd=home, env=environment, stdout=theirs, stderr=theirs):
+    streams = {"stdout": theirs, "stderr": theirs}
+    with subprocess.Popen(as_real(command, home), shell=True, cwd=home / CLONE, env=environment, **streams):
         os.close(theirs)
         with suppress(OSError):  # which is how a terminal says that the other side has closed it
             while chunk := os.read(ours, 4096):
