@@ -46,7 +46,7 @@ What it changes, and only under `archive --apply`:
   - It writes through a temporary file, .memory-reach-temporary, which gets the old file's mode and
     owner and is renamed over it. If the file is a symlink, that happens beside its target. If a rename
     fails and leaves no file, it writes the old one again.
-  - It makes the archive no more readable than the notes that it quotes.
+  - It gives the archive a mode that is no more open than those of the notes that it quotes.
   - It writes in place instead on Windows, on an SMB share that Linux has mounted, and to an index whose
     hard links, mode or owner a rename would lose.
   - It locks the folder against other runs: on Windows, with the file .memory-reach-lock.
@@ -766,8 +766,15 @@ def require_hidden_backups(directory: str) -> None:
 
 
 def is_trusted_link_to_archive(folder: str) -> bool:
-    """Tell whether the archive is a symlink to an archive of ours, in the user's own folder, as stow makes them."""
-    return is_link(os.path.join(folder, ARCHIVE)) and has_our_archive(folder) and is_users_own(folder)
+    """Tell whether the archive is a symlink to an archive of ours, in the user's own folder, as stow makes them.
+
+    A link into another of the user's memory folders is not trusted, as that folder needs its archive itself.
+    """
+    path = os.path.join(folder, ARCHIVE)
+    if not (is_link(path) and has_our_archive(folder) and is_users_own(folder)):
+        return False
+    directory = real_directory_of(path)
+    return same_file(directory, folder) or not is_users_own(directory)
 
 
 def require_own_name(folder: Folder) -> None:
@@ -1243,10 +1250,11 @@ def status_to_copy(folder: Folder, file: str) -> os.stat_result:
 
     An undo may find neither. It then creates nothing but a file that it has from a backup, which gives the status.
     """
-    paths = [folder.path(file), folder.path(INDEX)]
+    if os.path.exists(folder.path(file)):
+        return os.stat(folder.path(file))
     if folder.index is None and (backup := newest_backup(folder.place.path, file, WHOLE_FILES)):
-        paths.append(backup.path)
-    return os.stat(next(filter(os.path.exists, paths), paths[-1]))
+        return os.stat(backup.path)
+    return os.stat(folder.path(INDEX))
 
 
 def create_private(path: str, data: bytes, like: os.stat_result) -> None:
@@ -1736,7 +1744,7 @@ def lies_in(path: str, directory: str) -> bool:
     return path == directory or path.startswith(os.path.join(directory, ""))
 
 
-def lies_below(path: str, directory: str) -> bool:
+def really_lies_below(path: str, directory: str) -> bool:
     """Tell whether a path's real location is inside a directory, and is not that directory itself."""
     real_path = real_path_of(path)
     real_directory = real_path_of(directory)
@@ -2967,7 +2975,8 @@ MAY_ENTER = stat.S_IXGRP | stat.S_IXOTH
 def rights_withheld_by(path: str, needed: int, group: int) -> int:
     """Return the mode bits of those who lack the `needed` bits at `path`: the group's, the others', or both.
 
-    The result is meant for a file that belongs to `group`.
+    The result is meant for a file that belongs to `group`. For reading a note of mode 0o640, it is 0o007 if the
+    note has that group too, and else 0o077.
     """
     status = os.stat(path)
     withheld = 0
@@ -3057,8 +3066,9 @@ def is_text(data: bytes | None) -> bool:
 def is_plainly_an_index(data: bytes, named_in: Callable[[str], set[str]]) -> bool:
     """Tell whether a file is plainly an index: it is empty, or has a heading, a list item, a link or a note's name.
 
-    Our line would break ciphertext, or the placeholder that a tool such as git-lfs leaves for a file. Their formats
-    are many, so we recognise an index instead. `named_in` returns the notes that a text names.
+    A text that has our line already passes too. That line would break ciphertext, or the placeholder that a tool
+    such as git-lfs leaves for a file. Their formats are many, so we recognise an index instead. `named_in` returns
+    the notes that a text names.
     """
     if has_our_line(data) and is_text(data):  # the harm, if any, is done, and only an undo ends it
         return True
@@ -4498,11 +4508,11 @@ class Settings:
     def _locate_project(self, directory: str) -> Project:
         """Find the git checkout around a directory, and its main one. Outside git, both are the directory."""
         checkout = checkout_of(directory)
-        may_open = partial(self._may_open, start=directory, named_in=os.path.join(checkout, ".git"))
+        may_open = partial(self._vet_path, start=directory, named_in=os.path.join(checkout, ".git"))
         return Project(real_path_of(directory), checkout, main_checkout(checkout, may_open))
 
-    def _may_open(self, path: str, start: str, named_in: str) -> bool:
-        """Tell whether we may look at a path that a project's own file names. If not, record that as its fault.
+    def _vet_path(self, path: str, start: str, named_in: str) -> bool:
+        """Record a fault if a project's own file names a path that we must not open, and return whether we may.
 
         Windows sends the user's credentials to a network path, and the project may be a clone that is only being
         inspected. Once a conversation has started there, the client has opened that path itself.
@@ -4543,7 +4553,7 @@ class Settings:
         for file in (self.user, *files, *self.managed):  # the weakest first
             for key, setting in self._read(file).items():
                 from_project = file in files and not same_file(file, self.user)
-                if key == FOLDER_SETTING and from_project and not self._may_open(setting.value, start, file):
+                if key == FOLDER_SETTING and from_project and not self._vet_path(setting.value, start, file):
                     continue
                 effective[key] = setting._replace(from_project=from_project)
         for name in BARE_MODES:
@@ -4919,7 +4929,7 @@ def importer_among(imports: Iterable[Import], index: str) -> str | None:
 # ======================================================================================
 
 
-ANY_SUBAGENT = "*"  # stands for the name of a subagent that has no folder yet
+ANY_SUBAGENT = "any-subagent"  # stands for the name of a subagent that has no folder yet
 LINKED_INDEX = Obstacle(
     f"{INDEX} is a symlink, which Claude Code does not follow for a project's subagent",
     "If it leads to this subagent's index, put a copy of that file in the link's place.",
@@ -4964,7 +4974,7 @@ def link_out_of_project(folder: str) -> str | None:
     claude_directory = os.path.dirname(scope)
     project = os.path.dirname(claude_directory)
     is_subagents = os.path.basename(scope) in AGENT_SCOPES and os.path.basename(claude_directory) == ".claude"
-    if not is_subagents or lies_below(folder, project) or same_file(project, os.path.expanduser("~")):
+    if not is_subagents or really_lies_below(folder, project) or same_file(project, os.path.expanduser("~")):
         return None
     for link in claude_directory, scope:
         if not lies_in(real_path_of(link), real_path_of(project)):
@@ -5026,7 +5036,7 @@ class Finder:
         )
         moved = effective[FOLDER_SETTING]
         outside_setting = None
-        if moved.value and moved.from_project and not lies_below(folder, directory_of_settings(moved.file)):
+        if moved.value and moved.from_project and not really_lies_below(folder, directory_of_settings(moved.file)):
             outside_setting = moved.file
         return MemoryUse(folder, root, why_memory_is_off(effective), outside_setting=outside_setting)
 
@@ -5294,7 +5304,8 @@ def place_of(finder: Finder, path: str, start: str | None = None) -> Place:
 def unconfirmed_setting_of(finder: Finder, path: str, uses: Sequence[MemoryUse]) -> str | None:
     """Return the project's settings file that names a folder outside its project, if nothing else calls that memory.
 
-    Such a file can name any directory, even another repository. Our archive there shows that a person has agreed.
+    Such a file can name any directory, even another repository. Our archive there is taken to show that a person
+    has run `archive` by hand.
     """
     if not uses or not uses[0].outside_setting or has_our_archive(path) or is_users_own(path):
         return None
@@ -5910,10 +5921,9 @@ def configured_folder_has_notes(search: StraySearch, stray: Stray) -> bool:
 
     If that setting were changed to share the old folder, no report would find the destination again.
     """
-    starts = search.finder.possible_starts(stray.project or OUTSIDE_PROJECTS)
-    is_moved = any(
-        search.finder.settings.effective_at(start)[FOLDER_SETTING].value == stray.destination for start in starts
-    )
+    finder = search.finder
+    starts = finder.possible_starts(stray.project or OUTSIDE_PROJECTS)
+    is_moved = any(finder.settings.effective_at(start)[FOLDER_SETTING].value == stray.destination for start in starts)
     return is_moved and bool(search.notes_in(stray.destination) or search.lines_of(stray.destination, INDEX))
 
 
@@ -8771,6 +8781,8 @@ def parse_options(argv: Sequence[str]) -> Options:
     only_folders = argv[len(words) + 1 :]  # argparse's own handling of `--` differs between Pythons
     refuse_false_flags(words)
     parser, parser_by_command = build_parsers()
+    if not words or words[0] not in parser_by_command:
+        parser.parse_args(words)  # this prints the help or the version and exits, or else refuses
     command = parser.parse_args(words[:1]).command
     values = vars(parser_by_command[command].parse_intermixed_args(words[1:]))
     values["folders"] += only_folders
@@ -8862,7 +8874,7 @@ def without_linked_note(error: str, folder: str) -> str:
     if not is_link(index) or file_or_note(folder, target) == target:
         return error
     spellings = map(re.escape, [target, link_target(index), os.path.basename(target)])
-    return re.sub(rf"(?<!\S)(?:{'|'.join(spellings)})", "a note", error)
+    return re.sub(rf"(?<!\S)(?:{'|'.join(spellings)})(?!\w)", "a note", error)
 
 
 def failure_report(path: str, failure: BaseException) -> Report:

@@ -2284,6 +2284,14 @@ class LinksAndModes(Case):
             self.assert_refused(reason, "archive", folder, "--apply", "--force")
 
     @posix_only
+    def test_nor_to_the_archive_of_another_folder(self):
+        other = self.users_folder(ONE_BURIED)
+        self.apply(other)
+        folder = symlink(self.users_folder({INDEX: "", "b.md": ""}) / ARCHIVE, other / ARCHIVE).parent
+        for flags in [], ["--undo"]:
+            self.assert_refused("is a symlink", "archive", folder, "--apply", *flags)
+
+    @posix_only
     def test_an_archive_beside_a_read_only_index_can_be_updated(self):
         folder = self.folder({INDEX: ARCHIVE, "a.md": ""})
         (folder / INDEX).chmod(0o444)
@@ -6876,6 +6884,7 @@ class CommandLine(Case):
             ("invalid choice", ["repair"]),
             ("unrecognized", ["archive", folder, "--app"]),
             ("unrecognized", ["check", folder, "--apply"]),
+            ("unrecognized arguments: --all", ["--all", "check"]),
             ("--undo and --force", ["archive", folder, "--undo", "--force"]),
             ("--hook and --json", ["check", "--hook", "--json"]),
             ("--show 0", ["check", folder, "--why", "a", "--show", 0]),
