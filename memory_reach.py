@@ -4936,7 +4936,7 @@ LINKED_INDEX = Obstacle(
 )
 LINK_OUT = (
     "this symlink does not lead to a folder inside its project, so Claude Code loads no subagent's memory through "
-    "it; if there is such memory behind it, put a copy in the link's place"
+    "it; to have that load, replace the link with a real folder, and copy only that memory in, where git may take it"
 )
 
 
