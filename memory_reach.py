@@ -715,10 +715,20 @@ def validate(folder: Folder, plan: Plan, force: bool) -> None:
         raise ReachError(f"{BACKUPS} is a symlink or not a folder; move it away and run again")
     if folder.untrusted_target or folder.unquoted:
         require_hidden_backups(backups)
-    targets = [real_path_of(folder.path(file)) for file in pending]
-    for path in [folder.place.path, backups, *targets, *map(os.path.dirname, targets)]:
+    require_writable([folder.place.path, backups], [folder.path(file) for file in pending])
+
+
+def require_writable(directories: list[str], files: list[str]) -> None:
+    """Refuse to go on if any of these is read-only, or is a symlink into a directory that is."""
+    for link in filter(is_link, files):  # to make a git-annex object writable, and change it, would destroy it
+        if is_read_only(link) or is_read_only(real_directory_of(link)):
+            raise ReachError(
+                f"{link} is a symlink to a read-only file or directory; have the tool that made the link unlock it, "
+                "as `git annex unlock` does, and run again"
+            )
+    for path in directories + files:
         if os.path.exists(path) and is_read_only(path):
-            raise ReachError(f"{path} is read-only; unlock it or make it writable, and run again")
+            raise ReachError(f"{path} is read-only; make it writable and run again")
 
 
 def is_read_only(path: str) -> bool:
@@ -1919,7 +1929,12 @@ class Folder:
 
     @cached_property
     def may_be_no_index(self) -> bool:
-        """Whether MEMORY.md may be something else, such as ciphertext, that our line or an edit would break."""
+        """Whether MEMORY.md may be something else, such as ciphertext, that our line would break.
+
+        A text that has our line already is kept up. The harm, if any, is done, and only an undo ends it.
+        """
+        if has_our_line(self.index) and is_text(self.index):
+            return False
         return not is_plainly_an_index(self.index or b"", self.named_in)
 
     @cached_property
@@ -3066,12 +3081,9 @@ def is_text(data: bytes | None) -> bool:
 def is_plainly_an_index(data: bytes, named_in: Callable[[str], set[str]]) -> bool:
     """Tell whether a file is plainly an index: it is empty, or has a heading, a list item, a link or a note's name.
 
-    A text that has our line already passes too. That line would break ciphertext, or the placeholder that a tool
-    such as git-lfs leaves for a file. Their formats are many, so we recognise an index instead. `named_in` returns
-    the notes that a text names.
+    Our line does not count. It would break ciphertext, or the placeholder that a tool such as git-lfs leaves for a
+    file. Their formats are many, so we recognise an index instead. `named_in` returns the notes that a text names.
     """
-    if has_our_line(data) and is_text(data):  # the harm, if any, is done, and only an undo ends it
-        return True
     text = without_our_lines(exact_text(data))
     readable = re.split(GARBLED, text, maxsplit=1)[0]  # random bytes, if there are enough, hold any sign
     if re.search(SIGN_OF_MARKDOWN, readable) or re.search(INDEX_LINK, readable) or named_in(readable):
@@ -3661,6 +3673,17 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
     yield from blocking_findings(folder)
     if folder.may_be_no_index:  # any other finding may be about ciphertext, which its advice would destroy
         return
+    findings = list(findings_in_files(folder))
+    asks_for_an_edit = any(finding.file == INDEX for finding in findings)
+    # An earlier version may have put our line into ciphertext, which is then kept up, but must still not be edited.
+    if asks_for_an_edit and not is_plainly_an_index(folder.index or b"", folder.named_in):
+        yield NOT_AN_INDEX
+    else:
+        yield from findings
+
+
+def findings_in_files(folder: Folder) -> Iterator[Finding]:
+    """Yield the findings about what the index, the notes and the archive hold."""
     yield from encoding_findings(folder)
     yield from cut_findings(folder)
     yield from hidden_findings(folder)
@@ -4934,6 +4957,7 @@ LINKED_INDEX = Obstacle(
     f"{INDEX} is a symlink, which Claude Code does not follow for a project's subagent",
     "If it leads to this subagent's index, put a copy of that file in the link's place.",
 )
+LINK_OUT_CAUSE = "a symlink on this path leads out of the project"
 LINK_OUT = (
     "this symlink does not lead to a folder inside its project, so Claude Code loads no subagent's memory through "
     "it; to have that load, replace the link with a real folder, and copy only that memory in, where git may take it"
@@ -4946,11 +4970,11 @@ def holds_any(path: str, *names: str) -> bool:
 
 
 def holds_memory(path: str) -> bool:
-    """Tell whether a directory has an index, a note or our archive.
+    """Tell whether a directory has an index or a note.
 
     If it cannot be read, say yes, so that the trouble gets reported.
     """
-    if holds_any(path, INDEX) or dangling_link(path) or has_our_archive(path):
+    if holds_any(path, INDEX) or dangling_link(path):
         return True
     unread: set[Problem] = set()
     try:
@@ -5458,10 +5482,10 @@ def replaced_folder_finding(finder: Finder, start: str) -> Finding:
 # ======================================================================================
 
 
-def all_folders(finder: Finder) -> list[str]:
+def all_folders(finder: Finder, is_wanted: Callable[[str], bool] = holds_memory) -> list[str]:
     """Return each folder that is in use or that the client made, once, by the path that it is used under.
 
-    Empty folders are left out.
+    Only those count that pass `is_wanted`, which by default leaves out the empty ones.
     """
     survey = finder.survey()
     paths = dict(survey.defaults)
@@ -5469,7 +5493,7 @@ def all_folders(finder: Finder) -> list[str]:
         paths[finder.identity(path)] = uses_of(finder, path)[0].path
     for path in finder.unsearchable:  # these are listed too, so that reading them reports the error
         paths[finder.identity(path)] = path
-    return sorted(filter(holds_memory, paths.values()))
+    return sorted(filter(is_wanted, paths.values()))
 
 
 def all_places(finder: Finder) -> list[Place]:
@@ -5848,7 +5872,7 @@ class Handover(NamedTuple):
     differing: list[str]
     untrusted: list[str]  # the symlinks that the copy or the merge would go through, and that may be a stranger's
     may_fall_short: bool  # some kinds of `cp -n` skip a subfolder that the destination has already
-    enters_git: bool  # the destination is in a git checkout, and the old folder is not
+    enters_git: bool  # the destination is in a git checkout, and the old notes may be in none
     retirement: Retirement | None  # set once nothing is missing, for an unused folder that the client made
 
     @property
@@ -5902,9 +5926,20 @@ def handover_of(search: StraySearch, stray: Stray, references: ReferencesByDirec
         differing=differing,
         untrusted=untrusted,
         may_fall_short=may_fall_short,
-        enters_git=is_in_git(stray.destination) and not is_in_git(stray.path),
+        enters_git=would_enter_git(finder, stray),
         retirement=retirement,
     )
+
+
+def would_enter_git(finder: Finder, stray: Stray) -> bool:
+    """Tell whether a copy would take notes from outside git into a checkout.
+
+    A checkout of the client's whole directory, as for dotfiles, counts as outside, since it often ignores projects/.
+    """
+    old_checkout = checkout_of(stray.path)
+    if not is_in_git(stray.destination) or checkout_of(stray.destination) == old_checkout:
+        return False
+    return not is_in_git(stray.path) or lies_in(real_path_of(finder.projects), old_checkout)
 
 
 def require_mergeable_indexes(*folders: Folder) -> None:
@@ -6259,11 +6294,13 @@ def is_parent_of_subagents(finder: Finder, path: str) -> bool:
 
 def resolve_as_subagents_parent(finder: Finder, path: str) -> ResolvedArgument:
     """Refuse an `agent-memory` directory, and point to the folders in it."""
-    with_notes = filter(holds_memory, finder.list_directory(path))
+    with_notes = list(filter(holds_memory, finder.list_directory(path)))
     folders = [folder for folder in with_notes if finder.place_of(folder).subagent]
     refusal = "this is no memory folder, but the place for subagents' folders, and none has notes yet"
     if folders:
         refusal = f"this is no memory folder, but holds one for each subagent; give those, such as {folders[0]}"
+    elif with_notes:
+        refusal = f"this is no memory folder, and no subagent loads the folders in it, as {LINK_OUT_CAUSE}"
     return ResolvedArgument(path, "folder", None, refusal, folders)
 
 
@@ -7794,8 +7831,8 @@ def open_steps(out: Screen, options: Options, run: Run, handover: Handover) -> I
         return
     if handover.enters_git:
         yield (
-            f"The new folder, {handover.stray.destination}, is in a git checkout, and the old one is not. So git may "
-            "take these notes, and share them. If they are private, first have git ignore that folder.",
+            f"The new folder, {handover.stray.destination}, is in a git checkout. So git may take these notes, and "
+            "share them. If they are private, first have git ignore that folder.",
         )
     if handover.missing:
         yield copy_advice(out, handover), copy_command(handover.stray.path, handover.stray.destination)
@@ -8087,6 +8124,7 @@ def in_reach_text(notes: int) -> str:
 COLOUR_BY_STATE: dict[State, Colour] = {"confirmed": "green", "failed": "red"}
 PAST_TENSE: dict[Action, str] = {"create": "created", "update": "updated", "remove": "removed"}
 MAX_QUOTE = 500  # characters of an index line that has stopped loading
+RESTRICTED = "fewer users may read the archive, as it quotes a note that is private"
 CUT_MARK = f" [{ELLIPSIS} only its start; the rest is in {INDEX}]"
 
 
@@ -8138,7 +8176,7 @@ def remarks_on(out: Screen, archived: Archived, is_done: bool) -> list[str]:
     if archived.details.removed and (not has_failed or did_change(archived, ARCHIVE)):
         remarks.append(removed_text(archived.details.removed, is_done))
     if archived.details.is_restricted and not has_failed:
-        remarks.append("fewer users may read the archive, as it quotes a note that is private")
+        remarks.append(RESTRICTED)
     if (links := archived.details.unquoted) and has_work(archived) and not has_failed:
         fact = counted(len(links), "note is a symlink, and is", "notes are symlinks, and are")
         remarks.append(f"{fact} listed by name alone, never quoted{out.listed(links)}")
@@ -8490,9 +8528,14 @@ class HookNews(NamedTuple):
 def news_of_repair(options: Options, archived: Archived) -> Iterator[HookNews]:
     """Yield what a hook's `archive` changed: the notes listed, archive lines removed, and index lines pushed out."""
     if was_changed(archived) and archived.listed:
-        fact = f"{os.path.join(archived.path, ARCHIVE)} now lists {counted(archived.listed, 'note')}"
+        path = os.path.join(archived.path, ARCHIVE)
+        fact = f"{path} now lists {counted(archived.listed, 'note')}"
         change = f"{archived.beyond_before:,} buried before, {archived.beyond_after:,} now"
         yield HookNews(f"{fact} ({change}).", f"{fact}. {POINTER_END}")
+        if is_link(path):  # its target may be in git, while the notes that it quotes are not
+            yield HookNews(f"It is a link to {real_path_of(path)}.")
+        if archived.details.is_restricted:
+            yield HookNews(f"Now {RESTRICTED}.")
 
     if did_change(archived, ARCHIVE) and archived.details.removed:
         yield HookNews(f"{removed_text(archived.details.removed, is_done=True)}.", is_urgent=True)
@@ -9016,6 +9059,8 @@ def scope_of(finder: Finder, options: Options, includes_here: bool) -> RunScope:
 
     if includes_here:
         resolutions.append(resolve_start_directory(finder))
+    if options.undo:
+        resolutions = with_lone_archives(finder, resolutions, options.all)
     places = [resolution.place for resolution in resolutions if resolution.place]
     if options.all:
         places += all_places(finder)
@@ -9035,6 +9080,23 @@ def scope_of(finder: Finder, options: Options, includes_here: bool) -> RunScope:
         possible_pair=possible_pair,
         subagents=[folder for resolution in resolutions for folder in resolution.subagents],
     )
+
+
+def with_lone_archives(finder: Finder, resolutions: list[ResolvedArgument], everywhere: bool) -> list[ResolvedArgument]:
+    """Extend an undo's arguments to the folders that hold nothing but our archive, which any other run calls empty."""
+
+    def has_lone_archive(folder: str) -> bool:
+        return has_our_archive(folder) and not holds_memory(folder)
+
+    extended = []
+    for resolution in resolutions:
+        if resolution.kind == "project" and has_lone_archive(folder := finder.memory_of_project(resolution.path).path):
+            extended.append(resolve_as_folder(finder, folder))
+        else:
+            extended.append(resolution)
+    if everywhere:
+        extended += [resolve_as_folder(finder, folder) for folder in all_folders(finder, has_lone_archive)]
+    return extended
 
 
 def without_repeats(places: Iterable[Place]) -> list[Place]:
@@ -9213,6 +9275,8 @@ def place_for_hook(finder: Finder, place: Place) -> Place:
     A hook can hand a displaced line to its conversation, but not to a subagent. So there it displaces none.
     """
     uses = uses_of(finder, os.path.join(place.path, INDEX), place.project)
+    if not uses and link_out_of_project(place.path):
+        place = place._replace(findings=(Obstacle(LINK_OUT_CAUSE, LINK_OUT).as_finding(),))
     is_subagents = place.subagent is not None or any(use.by_subagent and not use.obstacle for use in uses)
     return place._replace(discovered=True, needs_index=False, may_push_out=not is_subagents)
 

@@ -1211,6 +1211,13 @@ class NoIndexes(Case):
             self.assertIn("cannot be merged", self.cli("check", self.folder(HEALTHY), self.root, code=2).err)
             self.assertEqual(contents(self.memory), before)
 
+    def test_no_edit_is_asked_for_where_an_earlier_release_added_its_line(self):
+        for index in self.BASE64.encode(), b"age-encryption.org/v1\n\xf3\x91":
+            self.apply(write(self.memory, {INDEX: f"{POINTER}\n".encode() + index}))
+            told = self.cli("check", self.memory).out
+            self.assertIn("archive --undo --apply", told)
+            self.assertNotIn("paste", told)
+
     def test_undo_takes_out_the_line_that_an_earlier_release_put_above_it(self):
         self.assertIn("archive --undo --apply", self.message("encoding", self.memory))
         for index in self.LOCKED, self.BASE64.encode():
@@ -1973,6 +1980,7 @@ class ApplyAndUndo(Case):
                 self.apply(write(memory, ONE_BURIED))
                 for name in gone:
                     (memory / name).unlink()
+                self.assertNotIn("Nothing is wrong", self.cli("check", "--all").out)
                 self.assertIn("planned: remove", self.cli("archive", "--undo", *args, code=0).out)
                 self.cli("archive", "--undo", "--apply", *args, code=0)
                 self.assertEqual(set(users_files(memory)), set(ONE_BURIED) - set(gone))
@@ -2252,6 +2260,16 @@ class LinksAndModes(Case):
             self.assert_refused("read-only", "archive", folder, "--apply", *flags)
             (folder / name).chmod(0o644)
 
+    @posix_only
+    def test_nobody_is_told_to_make_a_links_target_writable(self):
+        for read_only in "object", "":
+            store = self.folder({"object": "# T\n"})
+            link = symlink(self.users_folder({"lost.md": ""}) / INDEX, store / "object")
+            (store / read_only).chmod(0o555)
+            self.assert_refused(f"{link} is a symlink to a read-only", "archive", link.parent, "--apply")
+            self.assertNotRegex(self.cli("archive", link.parent).err, "writable|object")
+            store.chmod(0o755)
+
     def stowed(self, folder):
         """Archive a folder, move its files elsewhere, and link each back, as `stow --no-folding` does."""
         self.apply(folder)
@@ -2267,7 +2285,8 @@ class LinksAndModes(Case):
         write(dotfiles, {".memory-reach-temporary": "left by a killed run"})
         self.assertIn("up to date", self.cli("archive", folder, "--apply", code=0).out)
         write(folder, {"new.md": "third\n"})
-        self.assertIn("now lists 2 notes", self.hook("archive", "--apply", folder)["systemMessage"])
+        told = self.hook("archive", "--apply", folder)["systemMessage"]
+        self.assertRegex(told, f"now lists 2 notes.* link to {dotfiles / ARCHIVE}")
         self.assertEqual(((folder / ARCHIVE).is_symlink(), "third" in text_of(dotfiles / ARCHIVE)), (True, True))
         self.apply(folder, "--undo")
         self.assertEqual(contents(dotfiles), contents(self.folder(ONE_BURIED)))
@@ -2523,7 +2542,7 @@ class Clones(Case):
             symlink(write(folder, {"sub/secret.md": "# T\n", "lost.md": ""}) / INDEX, "sub/secret.md")
             told = [self.cli("archive", folder, "--show", 0, *flags) for flags in ([], ["--force"])]
             (folder / "sub/secret.md").chmod(0o444)
-            told.append(self.cli("archive", folder, "--show", 0, "--force", code=2))
+            self.assertNotIn("secret", self.cli("archive", folder, "--show", 0, "--force", code=2).err)
             (folder / "sub/secret.md").unlink()
             told.append(self.cli("check", folder, "--show", 0, code=2))
             told.append(self.hook("archive", "--apply", folder, "--show", 0))
@@ -4527,7 +4546,8 @@ class LinkedSubagents(FolderCase):
         for _, folder in self.layouts(is_loaded=False):
             self.assertEqual(list(self.found()), [self.memory_of(Path.cwd())])
             self.cli("archive", "--all", "--apply", code=0)
-            self.hook("archive", "--all", "--apply", stdin="")
+            for argument in "--all", f".claude/agent-memory/x/{INDEX}":
+                self.hook("archive", argument, "--apply", stdin="")
             self.assertEqual((text_of(folder / INDEX), (folder / ARCHIVE).exists()), (ONE_BURIED[INDEX], False))
             self.assertIsNone(self.hook("archive", "--apply", stdin=""))
 
@@ -4541,7 +4561,7 @@ class LinkedSubagents(FolderCase):
     def test_a_copy_in_its_place_ends_the_warning(self):
         project, _ = self.project("work")
         link = symlink(project / ".claude/agent-memory/x", self.folder(HEALTHY))
-        self.assertIn("none has notes yet", self.cli("check", link.parent).err)
+        self.assertIn("no subagent loads the folders in it", self.cli("check", link.parent).err)
         link.unlink()
         write(link, HEALTHY)
         self.assertIn("2 notes. Nothing is wrong", self.cli("check", "--all").out)
@@ -5263,6 +5283,8 @@ class Advice(StrayCase):
         self.assertNotIn("git may take", self.cli("check", old, project).out)
         self.settings(project, autoMemoryDirectory=str(project / "notes"))
         self.assertRegex(self.cli("check", old, project).out, r"\n1\. .*git may take these notes.*\n2\. Copy the")
+        write(self.config, {".git/HEAD": ""})  # which may well ignore projects/
+        self.assertIn("git may take", self.cli("check", old, project).out)
         write(old, {".git/HEAD": ""})
         self.assertNotIn("git may take", self.cli("check", old, project).out)
 
