@@ -3086,9 +3086,16 @@ def is_plainly_an_index(data: bytes, named_in: Callable[[str], set[str]]) -> boo
     """
     text = without_our_lines(exact_text(data))
     readable = re.split(GARBLED, text, maxsplit=1)[0]  # random bytes, if there are enough, hold any sign
-    if re.search(SIGN_OF_MARKDOWN, readable) or re.search(INDEX_LINK, readable) or named_in(readable):
+    if re.search(SIGN_OF_MARKDOWN, readable) or re.search(INDEX_LINK, readable):
         return True
+    if notes := named_in(readable):
+        return not is_only_a_path(text, notes)
     return not any(piece.strip(BLANKS) for zone, piece in split_dropped(text) if zone == "loaded")
+
+
+def is_only_a_path(text: str, notes: Iterable[str]) -> bool:
+    """Tell whether a text is just the path of one of these notes, with no line end, as git may write a symlink."""
+    return "\n" not in text and any(f"/{text}".endswith(f"/{note}") for note in notes)
 
 
 def has_our_line(index: bytes | None) -> bool:

@@ -655,7 +655,7 @@ class Pointers(Case):
         """Such a level has a prefilter of its own."""
         level = [f"n{number}.md" for number in range(300)]
         far = {"a_b.md": "", "user_c_d.md": "", "e.md": "", "f_g.md": "---\nname: its-title\n---\n"}
-        files = {INDEX: "hub.md", "hub.md": " ".join(level), **empty_notes(*level), **far}
+        files = {INDEX: "hub.md\n", "hub.md": " ".join(level), **empty_notes(*level), **far}
         files.update(zip(level, ["a-b", "[[c-d]]", "e.md", "[[its_title]]"]))
         steps = self.steps(self.folder(files))
         self.assertEqual([steps[name] for name in far], [3, 3, 3, 3])
@@ -667,7 +667,7 @@ class Pointers(Case):
     def test_a_name_at_the_edge_of_a_batch_of_words_stays_whole(self):
         for shift in range(49_990, 50_002):
             for name, step in ("old_ship_it.md", None), ("ship_it.md", 2):
-                files = {INDEX: "a.md", "a.md": " " * shift + name + " [[x]]", "ship_it.md": ""}
+                files = {INDEX: "a.md\n", "a.md": " " * shift + name + " [[x]]", "ship_it.md": ""}
                 self.assertEqual(self.steps(self.folder(files))["ship_it.md"], step, shift)
 
     def test_another_projects_memory_is_not_ours(self):
@@ -737,7 +737,7 @@ class Pointers(Case):
             self.assert_names(text, notes, named)
 
     def test_a_path_may_go_through_the_folders_own_name(self):
-        self.assertEqual(self.loaded(self.folder({INDEX: "~/brain/a.md", "a.md": ""}, "brain")), {"a.md"})
+        self.assertEqual(self.loaded(self.folder({INDEX: "~/brain/a.md\n", "a.md": ""}, "brain")), {"a.md"})
 
     def test_the_graph_is_walked_to_its_end(self):
         files = {
@@ -1014,12 +1014,12 @@ class Findings(Case):
         long_text = "x" * 60_000
         self.assert_findings(
             [
-                ({INDEX: "a.md", "a.md": long_text + " b.md", "b.md": long_text}, [("long-file", "a.md", None)]),
-                ({INDEX: "a.md", "a.md": f"b.md {long_text} b.md", "b.md": ""}, []),
+                ({INDEX: "a.md\n", "a.md": long_text + " b.md", "b.md": long_text}, [("long-file", "a.md", None)]),
+                ({INDEX: "a.md\n", "a.md": f"b.md {long_text} b.md", "b.md": ""}, []),
                 ({INDEX: "a.md b.md", "a.md": long_text + " b.md", "b.md": ""}, []),
                 ({INDEX: "a.md c.md", "a.md": long_text + " b.md", "b.md": "", "c.md": "b.md"}, []),
-                ({INDEX: "a.md", "a.md": "b.md", "b.md": "a.md " + long_text}, []),
-                ({INDEX: "a.md", "a.md": "a.md " + long_text}, []),
+                ({INDEX: "a.md\n", "a.md": "b.md", "b.md": "a.md " + long_text}, []),
+                ({INDEX: "a.md\n", "a.md": "a.md " + long_text}, []),
                 ({INDEX: "", ARCHIVE: MARK}, [("stale-archive", ARCHIVE, None)]),
                 ({INDEX: "", ARCHIVE: "mine"}, []),
                 ({INDEX: "", "a.sync-conflict-1.md": ""}, [("conflict-copy", "a.sync-conflict-1.md", None)]),
@@ -1103,7 +1103,7 @@ class RealFiles(Case):
                 self.assertIn(b"Kept whole", (folder / ARCHIVE).read_bytes())
 
     def test_the_locale_changes_nothing(self):
-        folder = self.folder({INDEX: "café.md", "café.md": "", "été/lost.md": "Déjà"})
+        folder = self.folder({INDEX: "café.md\n", "café.md": "", "été/lost.md": "Déjà"})
         ascii_locale = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
         self.assertEqual(self.process("archive", folder, "--apply", env=ascii_locale).code, 0)
         self.assertTrue((folder / ARCHIVE).read_text("utf-8").endswith("\n\n- `été/lost.md`: Déjà\n"))
@@ -1158,6 +1158,9 @@ class NoIndexes(Case):
         "version https://git-lfs.github.com/spec/v1\noid sha256:4d7a\nsize 12345\n",
         "/annex/objects/SHA256E-s31--4d7a.md\n",
         "../../docs/MEMORY.md",
+        "a.md",  # a symlink to a note, which git wrote as text
+        "./a.md",
+        "../memory/a.md",
         "# T\n".encode("utf-16-le"),
         "a\0\n".encode("utf-16"),
         f"{POINTER}\n".encode() + LOCKED,
@@ -1172,7 +1175,7 @@ class NoIndexes(Case):
     def test_what_is_not_plainly_an_index_is_refused(self):
         for index, args in itertools.product(self.OTHERS, [[self.memory], [self.memory, "--force"], ["--all"]]):
             with self.subTest(index[:30], args=args):
-                write(self.memory, {INDEX: index})
+                write(self.memory, {INDEX: index, "lost.md": ""})
                 self.assert_refused(f"{self.DOUBT}, so nothing was written; unlock or", "archive", *args, "--apply")
 
     def test_the_title_that_is_advised_ends_the_refusal(self):
@@ -1188,7 +1191,7 @@ class NoIndexes(Case):
     def test_any_one_sign_of_an_index_is_enough(self):
         empty = ["", "\ufeff \r\n", "---\na: b\n---\n", "<!-- c -->\n"]
         blocks = ["x\n### T", "T\r\n===\r\n", "x\r- y", "  * x", "> + x", "x\n12. y"]
-        links = ["see [x](y)", "see [[x]]", "see a.md", f"{POINTER}\nProse."]
+        links = ["see [x](y)", "see [[x]]", "see a.md", "a.md\n", f"{POINTER}\nProse."]
         odd_bytes = ["# T\n".encode("utf-16"), "# T\n".encode("utf-32"), "- a\n\0\n", "# Über".encode("cp1252")]
         for index in empty + blocks + links + odd_bytes:
             with self.subTest(index):
@@ -1287,7 +1290,7 @@ class Limits(Case):
         ]:
             with self.subTest(start):
                 note = start + repeated * (2**20 // len(repeated))
-                folder = self.folder({INDEX: "a.md", "a.md": note, "b_c.md": ""})
+                folder = self.folder({INDEX: "a.md\n", "a.md": note, "b_c.md": ""})
                 tracemalloc.start()
                 buried = memory_reach.check(folder).buried
                 _, peak = tracemalloc.get_traced_memory()
@@ -1302,11 +1305,11 @@ class Limits(Case):
                 self.assert_refused("limit of 2 notes", "check", self.folder({**ONE_BURIED, **extra}))
 
     def test_too_deep(self):
-        self.cli("check", self.folder({INDEX: "a.md", "d/" * 32 + "a.md": ""}), code=0)
+        self.cli("check", self.folder({INDEX: "a.md\n", "d/" * 32 + "a.md": ""}), code=0)
         self.assert_refused("depth limit of 32", "check", self.folder({INDEX: "", "d/" * 33 + "a.md": ""}))
 
     def test_only_the_start_of_a_huge_note_is_scanned(self):
-        folder = self.folder({INDEX: "a.md", "a.md": "b.md".ljust(16 * 2**20) + "c.md", "b.md": "", "c.md": ""})
+        folder = self.folder({INDEX: "a.md\n", "a.md": "b.md".ljust(16 * 2**20) + "c.md", "b.md": "", "c.md": ""})
         self.assertEqual(self.steps(folder), {"a.md": 1, "b.md": 2, "c.md": None})
         self.assertIn(("partly-scanned", "a.md", None), self.findings(folder))
 
@@ -1395,10 +1398,10 @@ class ArchiveText(Case):
         }
         notes = {name: f"---\n{fields}\n---\n" for name, fields in fields_in_order.items()}
         notes["hub.md"] = "a_new_step_two.md user_at_step_two.md"
-        self.assertEqual(list(self.listed(notes, index="hub.md")), list(fields_in_order))
+        self.assertEqual(list(self.listed(notes, index="hub.md\n")), list(fields_in_order))
 
     def test_the_archive_is_credited_only_with_the_notes_that_need_it(self):
-        folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
+        folder = self.folder({INDEX: "z.md\n", "z.md": "b.md", "b.md": "", "lost.md": ""})
         self.assertEqual(self.apply(folder)["listed"], 2)
         counts = self.audit(folder)["counts"]
         self.assertEqual((counts["via_file"], counts["in_archive"]), (1, 1))
@@ -2312,7 +2315,7 @@ class LinksAndModes(Case):
 
     @posix_only
     def test_an_archive_beside_a_read_only_index_can_be_updated(self):
-        folder = self.folder({INDEX: ARCHIVE, "a.md": ""})
+        folder = self.folder({INDEX: f"{ARCHIVE}\n", "a.md": ""})
         (folder / INDEX).chmod(0o444)
         with self.ordinary_user():
             self.apply(folder)
@@ -2937,7 +2940,7 @@ class Faults(Case):
         """The first is read again for its links, and the second for its first line."""
         real = memory_reach.read_start
         for victim in "hub.md", "bare.md":
-            folder = self.folder({INDEX: "hub.md", "hub.md": "", "bare.md": "First line"})
+            folder = self.folder({INDEX: "hub.md\n", "hub.md": "", "bare.md": "First line"})
             reads = []
 
             def read_start(path, limit, victim=victim, reads=reads):
@@ -5084,7 +5087,7 @@ class Guesses(StrayCase):
         for kind in "gone", "retired", "alive":
             with self.subTest(kind):
                 project, right = self.left_behind(f"{kind}/shop", f"{kind}/store")
-                wrong = write(self.memory_of(self.home / kind / "blog"), {INDEX: "post.md", "sub/post.md": kind})
+                wrong = write(self.memory_of(self.home / kind / "blog"), {INDEX: "post.md\n", "sub/post.md": kind})
                 os.utime(wrong / "sub/post.md", (0, 10**8))
                 if kind == "alive":
                     write(self.home / kind / "blog", {})
@@ -5756,7 +5759,7 @@ class Advice(StrayCase):
         self.assert_all_is_well("an old rule")
 
     def test_a_long_file(self):
-        folder = self.folder({INDEX: "a.md", "a.md": "x" * 60_000 + " b.md", "b.md": ""})
+        folder = self.folder({INDEX: "a.md\n", "a.md": "x" * 60_000 + " b.md", "b.md": ""})
         self.assertIn("run `archive --apply` on this folder", self.message("long-file", folder))
         self.apply(folder)
         self.cli("check", folder, "--strict", code=0)
@@ -6024,7 +6027,7 @@ class Reports(ScreenCase):
                 "All 33 notes are in reach. Nothing is wrong in this folder.",
             ],
         )
-        write(folder, {INDEX: "n1.md"})
+        write(folder, {INDEX: "n1.md\n"})
         self.assertIn("has 1 line and 5 characters.", self.on_terminal("check", folder, "--unit", "chars"))
         self.assertNotIn("as measured", self.on_terminal("check", folder, "--why", "n1"))
         piped = self.cli("check", folder).out.splitlines()[:4]
@@ -6088,7 +6091,7 @@ class Reports(ScreenCase):
         self.assertRegex(shown("archive", "a", "--apply"), r"--undo --apply\n\Z")
 
     def test_notes_that_are_too_deep_are_listed_and_charted(self):
-        chain = {INDEX: "e.md", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
+        chain = {INDEX: "e.md\n", "e.md": "d.md", "d.md": "c.md", "c.md": "b.md", "b.md": "a.md", "a.md": ""}
         told = self.cli("check", self.folder(chain), code=1).out
         self.assertIn("buried: 3\n    a.md\n    b.md\n    c.md\n", told)
         self.assertRegex(told, r"\n\n  step 1 .* 1  named .*\n  step 2 .* 1  via .*\n  buried .* 3  60% of 5 notes\n\n")
@@ -6116,7 +6119,7 @@ class Reports(ScreenCase):
             self.assertNotIn("Nothing is wrong", self.cli("check", *args).out, args)
 
     def test_archive_says_why_it_lists_more_notes_than_check_counts_in_its_tier(self):
-        folder = self.folder({INDEX: "z.md", "z.md": "b.md", "b.md": "", "lost.md": ""})
+        folder = self.folder({INDEX: "z.md\n", "z.md": "b.md", "b.md": "", "lost.md": ""})
         self.assertRegex(self.cli("archive", folder).out, "lists 2 notes .each note that the loaded index leaves out")
 
     def test_the_chart_fits(self):
@@ -6497,7 +6500,7 @@ class Baselines(Case):
             ({}, 0, "nothing vanished"),
             ({"a.md": "lost.md"}, 0, "recovered: 1\n    lost.md"),
             ({"new.md": ""}, 1, "newly buried: 1\n    new.md"),
-            ({INDEX: "lost.md"}, 1, "newly buried: 1\n    a.md"),
+            ({INDEX: "lost.md\n"}, 1, "newly buried: 1\n    a.md"),
         ]:
             folder = self.folder(ONE_BURIED)
             baseline = self.save(folder)
@@ -6840,7 +6843,7 @@ class Hooks(Case):
             self.cli("check", code=0)
 
     def test_it_scans_no_note_beyond_the_first_step(self):
-        write(self.memory_of(self.root), {INDEX: "a.md", "a.md": "b.md", "b.md": "c.md", "c.md": ""})
+        write(self.memory_of(self.root), {INDEX: "a.md\n", "a.md": "b.md", "b.md": "c.md", "c.md": ""})
         with mock.patch.object(memory_reach.Folder, "_named_by_note", autospec=True, return_value={"b.md"}) as links:
             self.assertIn("1 note", self.hook("check")["systemMessage"])
         self.assertEqual([call.args[1] for call in links.call_args_list], ["a.md"])
