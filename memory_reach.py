@@ -5163,7 +5163,7 @@ class Finder:
     def warnings_of_links(self, start: str) -> Iterator[Problem]:
         """Yield a warning for each symlink that leads out of a project, and may have a subagent's folder behind it."""
         for scope in self.scopes_of_project(self.real_path(start)):
-            for folder in os.path.join(scope, ANY_SUBAGENT), *self.list_scope(scope):
+            for folder in [os.path.join(scope, ANY_SUBAGENT), *self.list_scope(scope)]:
                 link = link_out_of_project(folder)
                 if link and not os.path.isfile(link):
                     yield Problem(link, LINK_OUT)

@@ -7399,7 +7399,7 @@ class RealClient(RandomHomeCase):
             self.assertEqual(self.loaded(), set(re.findall(r"n\d+\.md", self.prompt(start))), start)
 
     def marked(self, folder):
-        return write(folder, with_notes(f"n{next(self.numbers)}.md"))
+        return write(folder, with_notes(f"n{next(self.numbers)}.md\n"))
 
     def assert_same_notes(self, folder, indexes, *args):
         for number, index in enumerate(indexes):
@@ -7511,7 +7511,7 @@ class RealClient(RandomHomeCase):
         self.assert_same_folder(self.home, write(self.home / "below", {}))
 
     def test_memory_is_switched_off_as_we_say(self):
-        write(self.memory_of(self.project), with_notes("n1.md"))
+        write(self.memory_of(self.project), with_notes("n1.md\n"))
         for environment, settings, loads in SWITCHES:
             with self.subTest(environment, settings=settings), mock.patch.dict(os.environ, environment):
                 self.settings(self.home, **settings)
@@ -7519,7 +7519,7 @@ class RealClient(RandomHomeCase):
 
     def test_a_projects_settings_switch_memory_off_as_we_say(self):
         for folder in self.memory_of(self.project), self.home / "moved":
-            write(folder, with_notes("n1.md"))
+            write(folder, with_notes("n1.md\n"))
         for users, projects, local, loads in PROJECT_SWITCHES:
             with self.subTest(users=users, projects=projects, local=local):
                 self.settings(self.home, **users)
