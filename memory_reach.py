@@ -1938,9 +1938,14 @@ class Folder:
         return not is_plainly_an_index(self.index or b"", self.named_in)
 
     @cached_property
+    def linked_notes(self) -> set[str]:
+        """The notes that are symlinks."""
+        return {name for name in self.notes if is_link(self.path(name))}
+
+    @cached_property
     def unquoted(self) -> set[str]:
         """The notes that are untrusted symlinks. They are read for their links, and never quoted."""
-        return set(untrusted_links(self.place.path, self.notes))
+        return set(untrusted_links(self.place.path, self.linked_notes))
 
     @cached_property
     def untrusted_target(self) -> str | None:
@@ -3018,18 +3023,25 @@ def real_directory_of(path: str) -> str:
     return os.path.dirname(path)
 
 
+def real_directories_of(folder: Folder, notes: set[str]) -> set[str]:
+    """Return the directories that hold these notes or, for those that are symlinks, their targets."""
+    subfolders = {name.rpartition("/")[0] for name in notes - folder.linked_notes}
+    behind_links = {real_directory_of(folder.path(name)) for name in notes & folder.linked_notes}
+    return set(map(folder.path, subfolders)) | behind_links
+
+
 def excess_rights_of_archive(folder: Folder, listed: Iterable[str]) -> int:
     """Return the mode bits by which the archive would be more readable than a note that it quotes.
 
     A note is private by its own mode, or by that of a directory which does not shield the archive as well.
     """
     status = status_to_copy(folder, ARCHIVE)
-    quoted = [folder.path(name) for name in listed if folder.descriptions[name] != NO_DESCRIPTION]
+    quoted = {name for name in listed if folder.descriptions[name] != NO_DESCRIPTION}
     withheld = 0
-    for note in quoted:
-        withheld |= rights_withheld_by(note, MAY_READ, status.st_gid)
+    for name in quoted:
+        withheld |= rights_withheld_by(folder.path(name), MAY_READ, status.st_gid)
     withheld_anyway = rights_withheld_on_the_way(real_directory_of(folder.path(ARCHIVE)), status.st_gid)
-    for directory in set(map(real_directory_of, quoted)):
+    for directory in real_directories_of(folder, quoted):
         withheld |= rights_withheld_on_the_way(directory, status.st_gid) & ~withheld_anyway
     if status.st_mode & withheld & MAY_READ:
         return status.st_mode & withheld

@@ -2362,12 +2362,25 @@ class PrivateNotes(Case):
                 self.assertEqual((self.mode(), (self.memory / INDEX).stat().st_mode & 0o777), (expected, 0o664))
                 self.apply(self.memory, "--undo")
 
-    def test_a_private_subfolder_counts(self):
+    def require_open_parents(self):
         if not all(parent.stat().st_mode & 0o001 for parent in self.root.parents):
             self.skipTest("needs a temporary directory that others may enter")
+
+    def test_a_private_subfolder_counts(self):
+        self.require_open_parents()
         (self.memory / "sub").chmod(0o700)
         self.apply(self.memory)
         self.assertEqual(self.mode(), 0o600)
+
+    def test_so_does_the_directory_behind_a_linked_note(self):
+        self.require_open_parents()
+        vault = write(self.root / "vault", {"linked.md": "text\n"})
+        self.memory = write(self.memory_of(self.home), HEALTHY)
+        (self.memory / "linked.md").symlink_to(vault / "linked.md")
+        for mode, expected in (0o755, 0o644), (0o700, 0o600):
+            vault.chmod(mode)
+            self.apply(self.memory)
+            self.assertEqual(self.mode(), expected)
 
     @unittest.skipUnless(sys.platform == "linux" and os.geteuid() == 0, "needs root on Linux, to give a note away")
     def test_so_does_a_note_that_only_another_group_may_read(self):
