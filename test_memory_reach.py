@@ -4153,7 +4153,7 @@ class EveryFolder(FolderCase):
             self.assertIn("cannot be read", self.cli("check", "--all", code=2).err)
 
     def test_an_index_in_the_wrong_case_is_to_be_renamed(self):
-        memory = write(self.memory_of(self.home), {"memory.md": "a.md", "a.md": ""})
+        memory = write(self.memory_of(self.home), {"memory.md": "a.md\n", "a.md": ""})
         if (memory / INDEX).exists():  # this disk ignores case, and so the client loads it
             self.assertEqual(self.found(), {memory: []})
         else:
