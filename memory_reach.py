@@ -1935,7 +1935,7 @@ class Folder:
         """
         if has_our_line(self.index) and is_text(self.index):
             return False
-        return not is_plainly_an_index(self.index or b"", self.named_in)
+        return not is_plainly_an_index(self)
 
     @cached_property
     def linked_notes(self) -> set[str]:
@@ -3090,17 +3090,17 @@ def is_text(data: bytes | None) -> bool:
     return "\0" not in first_line
 
 
-def is_plainly_an_index(data: bytes, named_in: Callable[[str], set[str]]) -> bool:
-    """Tell whether a file is plainly an index: it is empty, or has a heading, a list item, a link or a note's name.
+def is_plainly_an_index(folder: Folder) -> bool:
+    """Tell whether MEMORY.md is plainly an index: it is empty, or has a heading, a list item, a link or a note's name.
 
     Our line does not count. It would break ciphertext, or the placeholder that a tool such as git-lfs leaves for a
-    file. Their formats are many, so we recognise an index instead. `named_in` returns the notes that a text names.
+    file. Their formats are many, so we recognise an index instead.
     """
-    text = without_our_lines(exact_text(data))
+    text = without_our_lines(exact_text(folder.index or b""))
     readable = re.split(GARBLED, text, maxsplit=1)[0]  # random bytes, if there are enough, hold any sign
     if re.search(SIGN_OF_MARKDOWN, readable) or re.search(INDEX_LINK, readable):
         return True
-    if notes := named_in(readable):
+    if notes := folder.named_in(readable):
         return not is_only_a_path(text, notes)
     return not any(piece.strip(BLANKS) for zone, piece in split_dropped(text) if zone == "loaded")
 
@@ -3695,7 +3695,7 @@ def all_findings(folder: Folder) -> Iterator[Finding]:
     findings = list(findings_in_files(folder))
     asks_for_an_edit = any(finding.file == INDEX for finding in findings)
     # An earlier version may have put our line into ciphertext, which is then kept up, but must still not be edited.
-    if asks_for_an_edit and not is_plainly_an_index(folder.index or b"", folder.named_in):
+    if asks_for_an_edit and not is_plainly_an_index(folder):
         yield NOT_AN_INDEX
     else:
         yield from findings
@@ -4308,6 +4308,11 @@ def comparable_slug(slug: str) -> str:
     return slug
 
 
+def folder_names_of(*paths: str) -> list[str]:
+    """Return each name under projects/ that the client may give a project at these paths, the likeliest first."""
+    return [folder_name_of(form) for path in paths for form in unicode_forms(path)]
+
+
 def every_slug_of(path: str) -> tuple[str, ...]:
     """Return a path's slug for each of its Unicode forms, in lower case on Windows and macOS."""
     return tuple({comparable_slug(slug_of(form)) for form in unicode_forms(path)})
@@ -4575,9 +4580,7 @@ class Settings:
         checkout = checkout_of(start)
         if self._conversation_directory and checkout_of(self._conversation_directory) == checkout:
             return True
-        names = [
-            folder_name_of(form) for path in (start, real_path_of(start), checkout) for form in unicode_forms(path)
-        ]
+        names = folder_names_of(start, real_path_of(start), checkout)
         return holds_any(os.path.join(self.config, "projects"), *names)
 
     def _find_project_files(self, start: str) -> list[str]:
@@ -5016,7 +5019,7 @@ def link_out_of_project(folder: str) -> str | None:
     scope = os.path.dirname(folder)
     claude_directory = os.path.dirname(scope)
     project = os.path.dirname(claude_directory)
-    is_subagents = os.path.basename(scope) in AGENT_SCOPES and os.path.basename(claude_directory) == ".claude"
+    is_subagents = parent_name(folder) in AGENT_SCOPES and parent_name(scope) == ".claude"
     if not is_subagents or really_lies_below(folder, project) or same_file(project, os.path.expanduser("~")):
         return None
     for link in claude_directory, scope:
@@ -5108,8 +5111,7 @@ class Finder:
         roots = [root]
         if sys.platform == "win32":  # its client is reported to keep a mapped drive's letter, which `realpath` replaces
             roots += [path for path in path_and_parents(os.path.abspath(start)) if real_path_of(path) == root]
-        names = [folder_name_of(form) for path in roots for form in unicode_forms(path)]
-        folders = [os.path.join(self.projects, name, "memory") for name in names]
+        folders = [os.path.join(self.projects, name, "memory") for name in folder_names_of(*roots)]
         return next(filter(holds_memory, folders), folders[0])
 
     def possible_starts(self, directory: str) -> list[str]:
@@ -7955,12 +7957,11 @@ def print_steps_for_one(out: Screen, options: Options, run: Run) -> None:
 
 def offer_edit(out: Screen, options: Options, audit: Audit, argument: str) -> None:
     """Print the request that has an agent mend the index, unless the agent could write through an untrusted symlink."""
-    links = untrusted_links_out_of(audit.path)
     if audit.untrusted_target:
         target = out.file_or_note(audit.path, audit.untrusted_target)
         fact = f"{INDEX} leads through a symlink to {target}. That link may have come with a clone."
         out.prose(f"{fact} Edit or copy that file only if it is meant to be the index.", "yellow")
-    elif links:
+    elif links := untrusted_links_out_of(audit.path):
         symlinks_lead = counted(len(links), "symlink here leads", "symlinks here lead")
         fact = f"{symlinks_lead} out of the folder{out.listed(links)}."
         out.prose(f"{fact} An agent could copy or change such a file, so edit the index yourself.", "yellow")
