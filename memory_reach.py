@@ -3464,7 +3464,7 @@ def is_stranded(findings: Iterable[Finding]) -> bool:
 
 
 def can_archive_help(findings: Collection[Finding]) -> bool:
-    """Tell whether an archive could bring this folder's notes back: something loads its index, which is one."""
+    """Tell whether an archive could bring this folder's notes back: MEMORY.md loads, and looks like an index."""
     return not is_stranded(findings) and NOT_AN_INDEX not in findings
 
 
@@ -4498,7 +4498,7 @@ def shares_local_settings(root: str) -> bool:
 class Settings:
     """Reads the client's settings files, each once, and works out which values hold where.
 
-    A broken file becomes a warning. `in_conversation` says that one is starting in the working directory.
+    A broken file becomes a warning. `in_conversation` says that a conversation starts in the working directory.
     """
 
     def __init__(self, working_directory: str | None = None, in_conversation: bool = False) -> None:
@@ -9290,9 +9290,10 @@ def dropped_out_of_all(reports: Sequence[Report], baseline: dict[str, Snapshot])
 
 
 def place_for_hook(finder: Finder, place: Place) -> Place:
-    """Return a place as a hook treats it: as one that nobody picked, even if it is an argument.
+    """Return a place as a hook treats it: as a folder that nobody picked, even if it is an argument.
 
-    A hook can hand a displaced line to its conversation, but not to a subagent. So there it displaces none.
+    A subagent's folder behind a link out of its project is stranded. Our line may push no line out of a subagent's
+    index, since a hook can hand such a line only to its own conversation.
     """
     uses = uses_of(finder, os.path.join(place.path, INDEX), place.project)
     if not uses and link_out_of_project(place.path):

@@ -5294,6 +5294,8 @@ class Guesses(StrayCase):
 
 
 class Advice(StrayCase):
+    """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
+
     def test_before_notes_are_copied_into_a_checkout_it_is_said_that_git_may_take_them(self):
         project, old = self.left_behind("shop", "store")
         self.assertNotIn("git may take", self.cli("check", old, project).out)
@@ -5303,8 +5305,6 @@ class Advice(StrayCase):
         self.assertIn("git may take", self.cli("check", old, project).out)
         write(old, {".git/HEAD": ""})
         self.assertNotIn("git may take", self.cli("check", old, project).out)
-
-    """Each test does to the letter what the tool says, and sees that the trouble ends and nothing is lost."""
 
     def requests(self, *args):
         found = re.findall(r'Bring the notes of "(.*)" into "(.*)", and change', self.cli("check", *args).out)
